@@ -1,0 +1,15 @@
+"""How much input is read. Each limit is well above real use, and is checked before the memory is spent."""
+
+from perturbprop.errors import InputError
+
+MAX_FILE_BYTES = 256_000_000
+MAX_UNPACKED_BYTES = 512_000_000
+MAX_ROWS = 2_000_000
+MAX_CELLS = 20_000_000
+MAX_PASSAGE_CHARACTERS = 1_000_000
+
+
+def check_size(origin: str, size: int, limit: int, unit: str) -> None:
+    """Refuse a source that is past a limit."""
+    if size > limit:
+        raise InputError(f"{origin} is over the limit of {limit:,} {unit}: give a smaller part of it.")

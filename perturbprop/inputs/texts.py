@@ -1,0 +1,151 @@
+"""Passages and pairs from the bundled sample, WikiText-2, files, standard input and Python objects."""
+
+import os
+import random
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.resources import files
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from perturbprop.errors import InputError, check_count
+from perturbprop.inputs.files import read_table
+from perturbprop.inputs.limits import MAX_PASSAGE_CHARACTERS
+from perturbprop.inputs.tables import Table, from_object
+
+# The paper samples this many of the lines that have more than this many words.
+_PAPER_PASSAGES, _PAPER_WORDS = 300, 128
+
+
+def load_texts(source: Any, n: int | None = None, *, column: str | None = None, seed: int = 1) -> list[str]:
+    """Read passages: all of them in order, or a seeded sample of `n`.
+
+    `source` is "sample", "wikitext2", "-" for standard input, the path of a TXT, CSV, TSV, JSON, JSON Lines,
+    Parquet or xlsx file, an iterable of strings, a pandas Series or DataFrame, or a Hugging Face Dataset.
+    `column` names the passages' column, where a table has several that could be.
+    """
+    if n is not None:
+        check_count("n", n)
+    check_count("seed", seed, least=0)
+    if isinstance(source, str) and source in ("sample", "wikitext2"):
+        if column is not None:
+            raise InputError(f"{source!r} has no columns, so none is {column!r}: do not name a column.")
+        if source == "wikitext2":
+            return select_as_paper(_download_wikitext(), n, seed)
+        source = _bundled("sample.txt").splitlines()
+    table = _open(source, [] if column is None else [column], sides=1)
+    passages = _passages(table.text_column() if column is None else table.column(column), table.origin)
+    if not passages:
+        raise InputError(f"{table.origin} has no passages: give at least one.")
+    if n is None:
+        return passages
+    _check_available(n, len(passages), table.origin)
+    return random.Random(int(seed)).sample(passages, n)
+
+
+def load_pairs(source: Any, *, clean: str = "clean", perturbed: str = "perturbed") -> dict[str, list[str]]:
+    """Read the "clean" and "perturbed" texts of pairs, with "correct" and "incorrect" answers if there are any.
+
+    `source` is a file or table as for `load_texts`, or an iterable of 2-tuples or dicts. A TXT file has a tab
+    between the sides. `clean` and `perturbed` name the columns.
+    """
+    if clean == perturbed:
+        raise InputError(f"clean and perturbed both name the column {clean!r}: name two different columns.")
+    table = _open(source, [clean, perturbed], sides=2)
+    if table.names is not None:
+        columns = {"clean": table.column(clean), "perturbed": table.column(perturbed)}
+        columns |= {name: table.column(name) for name in ("correct", "incorrect") if table.has(name)}
+    elif table.width == 2 or not table.values(0):
+        columns = {"clean": table.values(0), "perturbed": table.values(1)}
+    else:
+        raise InputError(
+            f"{table.origin} has {table.width} value(s) a row: give a clean and a perturbed text."
+        )
+    pairs = {name: _passages(values, f"{table.origin} ({name})") for name, values in columns.items()}
+    if len({len(texts) for texts in pairs.values()}) > 1:
+        counts = ", ".join(f"{len(texts)} {name}" for name, texts in pairs.items())
+        raise InputError(f"{table.origin} has {counts} texts: give the same number of each.")
+    if not pairs["clean"]:
+        raise InputError(f"{table.origin} has no pairs: give at least one.")
+    return pairs
+
+
+def as_passages(texts: Any) -> list[str]:
+    """Check passages that are in memory. A string is one passage; a missing value keeps its place as ""."""
+    if isinstance(texts, os.PathLike):
+        raise InputError(f"texts is the path {str(texts)!r}: read it with load_texts first.")
+    return _passages(from_object(texts, "texts").text_column(), "texts")
+
+
+def select_as_paper(lines: Iterable[str], n: int | None = None, seed: int = 1) -> list[str]:
+    """The first `n` of a seeded sample of 300 of the lines with over 128 words, without their line ends."""
+    long = [line.rstrip("\r\n") for line in lines if len(line.split()) > _PAPER_WORDS]
+    chosen = random.Random(int(seed)).sample(long, min(_PAPER_PASSAGES, len(long)))
+    if n is not None:
+        check_count("n", n)
+        _check_available(n, len(chosen), "The paper's selection")
+    return chosen[:n]
+
+
+@cache
+def unrelated_text() -> str:
+    """The fixed text that stands in for the perturbed side in the CKA floor."""
+    return _bundled("unrelated.txt").strip()
+
+
+def _bundled(name: str) -> str:
+    return files(__package__).joinpath("data", name).read_text("utf-8")
+
+
+def _download_wikitext() -> list[str]:
+    import datasets
+
+    try:
+        return list(datasets.load_dataset("Salesforce/wikitext", "wikitext-2-raw-v1", split="test")["text"])
+    except Exception as error:  # The Hub's client and its HTTP library share no base class.
+        raise InputError(
+            f"Cannot download WikiText-2 from the Hugging Face Hub ({type(error).__name__}): "
+            "check the network, or use 'sample' or a file of your own."
+        ) from error
+
+
+def _open(source: Any, wanted: Sequence[str], sides: int) -> Table:
+    if isinstance(source, str | os.PathLike):
+        return read_table(None if source == "-" else Path(os.path.expanduser(source)), wanted, sides)
+    return from_object(source, f"The {type(source).__name__}")
+
+
+def _check_available(n: int, count: int, origin: str) -> None:
+    if n > count:
+        raise InputError(f"{origin} has {count} passages, fewer than n={n}: ask for at most {count}.")
+
+
+def _passages(values: Iterable[object], origin: str) -> list[str]:
+    return [_passage(value, index, origin) for index, value in enumerate(values)]
+
+
+def _passage(value: object, index: int, origin: str) -> str:
+    if not isinstance(value, str):
+        # pandas' missing values are known by name, so that checking a list does not import pandas.
+        if value is None or type(value).__name__ in ("NAType", "NaTType"):
+            return ""
+        if isinstance(value, Real) and value != value:
+            return ""
+        shown = " ".join(repr(value)[:80].split())
+        raise InputError(
+            f"{origin}: passage {index} is not text but {shown}: store it as text, or choose another column."
+        )
+    if len(value) > MAX_PASSAGE_CHARACTERS:
+        raise InputError(
+            f"{origin}: passage {index} has {len(value):,} characters, over the limit of "
+            f"{MAX_PASSAGE_CHARACTERS:,}: split it into shorter passages."
+        )
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{origin}: passage {index} has the lone surrogate {value[error.start]!a} at character "
+            f"{error.start}: remove it, or decode the text again with the right encoding."
+        ) from None
+    return str(value)
