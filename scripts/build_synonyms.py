@@ -279,7 +279,7 @@ def common_table(senses: Senses, exceptions: Exceptions) -> dict[str, list[str]]
         _, lemma, pos, slots = max(options)
         if len(word) < 3 or {word, lemma} & FUNCTION_WORDS or (lemma, pos) in names:
             continue
-        found = []
+        found: list[str] = []
         for other in common_lemmas(lemma, pos, senses):
             forms = inflect(other, pos, exceptions)
             # "bought" is a past and a participle, so its synonym must be one word that is both.

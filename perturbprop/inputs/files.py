@@ -28,6 +28,8 @@ from perturbprop.inputs.tables import (
 
 _SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 _DELIMITERS = ",;\t|"
+# An object, or a list of objects, lists or strings. Prose that opens with a bracket is none of these.
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{[]\s*"|\[\s*"[^\n]*"\s*(,\s*"|\]\s*$))')
 _JSON_SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -38,6 +40,8 @@ def read_table(path: Path | None, wanted: Sequence[str], sides: int) -> Table:
     """
     origin, suffix = ("Standard input", "") if path is None else (repr(str(path)), path.suffix.lower())
     data = _read_bytes(path, origin)
+    if not data:
+        raise InputError(f"{origin} is empty: give at least one passage or pair.")
     if suffix == ".parquet":
         return read_parquet(data, origin)
     if suffix == ".xlsx":
@@ -49,10 +53,10 @@ def read_table(path: Path | None, wanted: Sequence[str], sides: int) -> Table:
         return _read_delimited(text, wanted, origin, "\t" if suffix == ".tsv" else ",")
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _read_json(text, wanted, origin, whole=suffix == ".json")
-    if not suffix or wanted:  # The name does not give the format, so a header or JSON's syntax may.
-        if re.match(r'\s*(\{\s*"|\[\s*(\{\s*"|\[\s*"|"[^\n]*"\s*[,\]]\s*["\n]))', text):
+    if not suffix or wanted:  # The name does not give the format, so JSON's syntax or a header may.
+        if _JSON_START.match(text):
             return _read_json(text, wanted, origin, whole=True)
-        if _delimiters(text, wanted or TEXT_NAMES, ",", rows=HEADER_ROWS if wanted else 1):
+        if _has_header(text, wanted):
             return _read_delimited(text, wanted, origin, ",")
     return _read_lines(text, origin, sides)
 
@@ -82,7 +86,7 @@ def _decode(data: bytes, origin: str) -> str:
     decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
     text = decoded.unicode_markup or ""
     if "\0" in text or decoded.contains_replacement_characters:
-        raise InputError(f"{origin} is not text in a known encoding: save it as UTF-8.")
+        raise InputError(f"{origin} has NUL characters or bytes that are not text: save it as UTF-8 text.")
     if text and not str(decoded.original_encoding).startswith("utf"):
         warnings.warn(f"{origin} is not UTF-8, and was read as {decoded.original_encoding}.", stacklevel=2)
     text = text.replace("\r\n", "\n")
@@ -96,10 +100,10 @@ def _read_lines(text: str, origin: str, sides: int) -> Table:
     for number, line in enumerate(text.replace("\r", "\n").split("\n"), 1):
         if line.strip():
             rows.append(line.split("\t") if sides > 1 else [line])
-            if len(rows[-1]) != sides:
+            if len(rows[-1]) < sides or any(rows[-1][sides:]):
                 raise InputError(
-                    f"Line {number} of {origin} has {len(rows[-1]) - 1} tabs: put one between the clean and the "
-                    "perturbed text, or add a header that names those columns."
+                    f"Line {number} of {origin} has {len(rows[-1]) - 1} tabs: put one between the clean and "
+                    "the perturbed text, or add a header that names those columns."
                 )
     return Table.from_rows(origin, None, rows, sides)
 
@@ -114,9 +118,13 @@ def _long_cells() -> Iterator[None]:
         csv.field_size_limit(previous)
 
 
-def _rows(text: str, delimiter: str, origin: str, count: int | None = None) -> dict[int, list[str]]:
-    """The rows that are not blank, by the line on which each starts. A `count` makes it a lenient preview."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=count is None)
+def _rows(
+    text: str, delimiter: str, origin: str, count: int | None = None, padded: bool = False
+) -> dict[int, list[str]]:
+    """The rows that are not blank, by their first line. A `count` makes it a lenient preview."""
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, strict=count is None, skipinitialspace=padded
+    )
     rows, line = {}, 1
     try:
         with _long_cells():
@@ -148,12 +156,25 @@ def _delimiters(text: str, wanted: Sequence[str], usual: str, rows: int = HEADER
     return {delimiter: rank[0] for delimiter, rank in found.items() if rank == min(found.values())}
 
 
+def _has_header(text: str, wanted: Sequence[str]) -> bool:
+    """Whether lines of unknown format are a table. Prose can have one wanted name between two commas."""
+    if not wanted:
+        return bool(_delimiters(text, TEXT_NAMES, ",", rows=1))
+    return "\t" in _delimiters(text, wanted, "\t", rows=1) or all(_delimiters(text, [n], ",") for n in wanted)
+
+
 def _read_delimited(text: str, wanted: Sequence[str], origin: str, usual: str) -> Table:
     """A one-column header names no delimiter, so any that leaves every row whole will do."""
     errors = []
     for delimiter, header in _delimiters(text, wanted, usual).items():
+        names = _preview(text, delimiter)[header]
+        padded = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+        if padded:
+            warnings.warn(
+                f"{origin} pads its header, so leading spaces count only inside quotes.", stacklevel=2
+            )
         try:
-            rows = _rows(text, delimiter, origin)
+            rows = _rows(text, delimiter, origin, padded=padded)
             _check_widths(rows, header, delimiter, origin)
             return from_grid(list(rows.values()), header, origin)
         except InputError as error:
@@ -189,6 +210,7 @@ def _read_json(text: str, wanted: Sequence[str], origin: str, whole: bool) -> Ta
         while (space := _JSON_SPACE.match(text, position)) and space.end() < len(text):
             value, position = decoder.raw_decode(text, space.end())
             values.append(value)
+            check_size(origin, len(values), MAX_ROWS, "rows")
     except InputError:
         raise
     except (ValueError, RecursionError) as error:

@@ -45,7 +45,7 @@ def load_texts(source: Any, n: int | None = None, *, column: str | None = None, 
 
 
 def load_pairs(source: Any, *, clean: str = "clean", perturbed: str = "perturbed") -> dict[str, list[str]]:
-    """Read the "clean" and "perturbed" texts of pairs, with "correct" and "incorrect" answers if there are any.
+    """Read the "clean" and "perturbed" texts of pairs, and any "correct" and "incorrect" answers.
 
     `source` is a file or table as for `load_texts`, or an iterable of 2-tuples or dicts. A TXT file has a tab
     between the sides. `clean` and `perturbed` name the columns.

@@ -1,0 +1,213 @@
+import csv
+import datetime
+import io
+import json
+import sys
+import zipfile
+
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from perturbprop.errors import InputError
+from perturbprop.inputs import binary_files, files, limits
+from perturbprop.inputs.texts import load_pairs, load_texts
+
+TEXTS = ["The café’s “best”, at £3; really.", ' spaces and "quotes" ', "NA", "null", "007"]
+FRAME = pd.DataFrame({"id": range(5), "Text": TEXTS, "other": [text + "!" for text in TEXTS]})
+WRITERS = {
+    "a.csv": lambda path: FRAME.to_csv(path, index=False),
+    "semicolons.CSV": lambda path: FRAME.to_csv(path, sep=";"),
+    "a.tsv": lambda path: FRAME.to_csv(path, sep="\t", index=False, encoding="utf-16"),
+    "records.json": lambda path: FRAME.to_json(path, orient="records"),
+    "columns.json": lambda path: FRAME.to_json(path),
+    "index.json": lambda path: FRAME.to_json(path, orient="index"),
+    "wrapped.json": lambda path: FRAME.to_json(path, orient="table"),
+    "lists.json": lambda path: path.write_text(json.dumps(FRAME.to_dict("list"))),
+    "a.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "a.parquet": lambda path: FRAME.astype({"other": "category"}).to_parquet(path),
+    "a.xlsx": lambda path: FRAME.to_excel(path, startrow=2, startcol=1),
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def pipe(monkeypatch):
+    return lambda text: monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+
+
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_passages_and_pairs(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    assert load_texts(tmp_path / name) == TEXTS
+    pairs = load_pairs(str(tmp_path / name), clean="text", perturbed="other")
+    assert pairs == {"clean": TEXTS, "perturbed": FRAME["other"].tolist()}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\n \n"])
+def test_encodings_and_line_ends(save, encoding, end):
+    assert load_texts(save("a.txt", end.join(TEXTS).encode(encoding))) == TEXTS
+
+
+@pytest.mark.parametrize("text", ["é", "naïve", "5 €", *TEXTS[:1]])
+def test_windows_1252_however_short(save, text):
+    with pytest.warns(UserWarning, match="windows-1252"):
+        assert load_texts(save("a.txt", text.encode("cp1252"))) == [text]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "a\u2028b\fc\x85d\te\ntext\n", ["a\u2028b\fc\x85d\te", "text"]),
+        ("a.csv", 'id,text\r\n1,"a\r\nb"\r\n,\r\n\r\n2,\r\n', ["a\nb", ""]),
+        ("a.csv", 'text\nwell, yes; no\nso,\n"a, b"\n', ["well, yes; no", "so,", "a, b"]),
+        ("a.csv", "id,tweet\n1,hello\n2,there\n", ["hello", "there"]),
+        ("a.csv", "Review\nhello\n", ["hello"]),
+        ("a.json", '["a", null, "b"]', ["a", "", "b"]),
+        ("a.json", '{"text": "a", "tags": ["b"]}', ["a"]),
+        ("a.jsonl", '{"text": "a"}\n\n{"Text": "b"}\n{"id": 1}\n', ["a", "b", ""]),
+    ],
+)
+def test_awkward_files(save, name, content, expected):
+    assert load_texts(save(name, content)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.csv", 'Export, May\n\nID;TEXT\n1;" a, b"\n', "1 row.* above the header"),
+        ("a.csv", 'id, text\n1, " a, b"\n', "pads its header"),
+        ("a.xlsx", workbook(data=[["Export"], [], ["id", "text"], [1, " a, b"]]), "above the header"),
+        ("a.xlsx", workbook(notes=[["Read me"]], data=[["text"], [" a, b"]]), "skipped 'notes'"),
+    ],
+    ids=["title", "padding", "sheet title", "notes"],
+)
+def test_what_is_skipped_is_said(save, name, content, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert load_texts(save(name, content)) == [" a, b"]
+
+
+def test_a_long_cell_is_read_and_the_csv_modules_limit_is_put_back(save):
+    limit = csv.field_size_limit()
+    assert load_texts(save("a.csv", "text\n" + "a" * 200_000)) == ["a" * 200_000]
+    assert csv.field_size_limit() == limit
+
+
+REFUSALS = [
+    ("a.csv", "question;answer\nwhy;because\n", "columns 'question', 'answer'"),
+    ("a.csv", "The first passage.\nThe second.\n", "add a header"),
+    ("a.csv", "1,first\n2,second\n", "add a header"),
+    ("a.csv", "id,text\n1,well, yes\n", "Line 2 .* 3 cell"),
+    ("a.csv", "text,id\nbroken\nline,1\n", "Line 2 .* 1 cell"),
+    ("a.csv", 'id,text\n1,fine\n2,"open\n3,swallowed\n', "line 3 .* unclosed"),
+    ("a.csv", "text,text\na,b\n", "2 columns named"),
+    ("a.csv", "text\n", "no passages"),
+    ("a.txt", "", "is empty"),
+    ("a.txt", "no mark".encode("utf-16-le"), "NUL"),
+    ("a.json", '["a", 7]', "not text but 7"),
+    ("a.json", '["\\ud800"]', "surrogate"),
+    ("a.json", '[{"text": "a", "text": "b"}]', "repeats a key"),
+    ("a.json", "[" * 100_000, "not valid JSON"),
+    ("a.jsonl", '{"text": "a"}\n{"text": }\n', "line 2"),
+    ("a.parquet", "text", "damaged"),
+    ("a.xlsx", "text", "damaged"),
+    ("a.xlsx", workbook(one=[["text"], ["a"]], two=[["text"], ["b"]]), "sheets 'one', 'two'"),
+    ("a.xlsx", workbook(one=[["text"], ["=A1"]]), "formula without a saved result in A2"),
+    ("a.xlsx", workbook(one=[["text"], ["#NAME?"]]), "error #NAME"),
+    ("a.xlsx", workbook(one=[["text"], [datetime.date(2020, 1, 2)]]), "not text"),
+    ("a.docx", "text", "unknown type"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), REFUSALS, ids=[case[2] for case in REFUSALS])
+def test_what_could_be_misread_is_refused_in_one_line(save, name, content, message):
+    with pytest.raises(InputError, match=message) as error:
+        load_texts(save(name, content))
+    assert str(error.value).isprintable()
+
+
+def test_a_missing_file_a_folder_and_a_missing_column(tmp_path, save):
+    for path in (tmp_path / "absent.txt", tmp_path):
+        with pytest.raises(InputError, match="Cannot read"):
+            load_texts(path)
+    with pytest.raises(InputError, match="no column 'body': choose from 'id', 'text'"):
+        load_texts(save("a.csv", "id,text\n1,a\n"), column="body")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[1] a, b\n c\n", ["[1] a, b", " c"]),
+        ('{"text": "a"}\n{"text": "b"}\n', ["a", "b"]),
+        ('["a"]', ["a"]),
+        ("id,text\n1,a\n", ["a"]),
+    ],
+)
+def test_passages_on_standard_input(pipe, text, expected):
+    pipe(text)
+    assert load_texts("-") == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a, clean, b\t c\n",
+        "a, clean, b\t c\t\n",
+        "Perturbed\tClean\n c\ta, clean, b\n",
+        'clean,perturbed\n"a, clean, b", c\n',
+        '{"clean": "a, clean, b", "perturbed": " c"}\n',
+    ],
+)
+def test_pairs_on_standard_input_and_in_txt(pipe, save, text):
+    pipe(text)
+    assert (
+        load_pairs("-") == load_pairs(save("a.txt", text)) == {"clean": ["a, clean, b"], "perturbed": [" c"]}
+    )
+
+
+def test_a_pair_needs_exactly_one_tab(save):
+    with pytest.raises(InputError, match=r"Line 3 .* 2 tabs"):
+        load_pairs(save("a.txt", "a\tb\n\nc\td\te\n"))
+
+
+def test_limits_on_text(save, pipe, monkeypatch):
+    with pytest.raises(InputError, match="2,000,000 lines"):
+        load_texts(save("a.txt", "a\n" * (limits.MAX_ROWS + 1)))
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 10)
+    pipe("a" * 11)
+    for source in ("-", save("b.txt", "a" * 11)):
+        with pytest.raises(InputError, match="limit of 10 bytes"):
+            load_texts(source)
+    assert load_texts(save("c.txt", "a" * 10)) == ["a" * 10]
+
+
+def test_limits_on_unpacked_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(binary_files, "MAX_UNPACKED_BYTES", 100_000)
+    pq.write_table(pa.table({"text": ["a" * 1000] * 1000}), tmp_path / "a.parquet")
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("sheet.xml", "a" * 1_000_000)
+    for path in tmp_path.iterdir():
+        assert path.stat().st_size < 10_000
+        with pytest.raises(InputError, match="unpacked bytes"):
+            load_texts(path)
