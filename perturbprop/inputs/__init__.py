@@ -1,0 +1,1 @@
+"""Texts, perturbations, pairs and their alignment. Needs a tokenizer, never a model."""

@@ -1,0 +1,1 @@
+"""Model-free mathematics: tensors and arrays in, tensors and arrays out."""

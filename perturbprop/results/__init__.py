@@ -1,0 +1,1 @@
+"""Tables, their summaries, and the figures that draw them."""

@@ -1,0 +1,111 @@
+"""`hotflip`: the attack and its position-matched control, as ordinary pairs."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from perturbprop.analyses.attacks.search import Search, Strategy
+from perturbprop.engine.model import PRECISIONS, Model, as_model
+from perturbprop.errors import check_choice, check_count, check_rate
+from perturbprop.inputs.edits import Noise
+from perturbprop.inputs.pairs import PairBuilder, Pairs
+from perturbprop.inputs.perturbations import passage_rng, windows
+from perturbprop.inputs.texts import as_passages
+from perturbprop.progress import progress_bar
+from perturbprop.results.conclusions import ATTACK, CONTROL
+
+SEARCHES = ("exact", "fast")
+OBJECTIVES = ("nll", "untouched")
+
+
+def hotflip(
+    model: Any,
+    texts: Any,
+    rate: float = 0.3,
+    seed: int = 0,
+    *,
+    candidates: int = 50,
+    search: str = "exact",
+    objective: str = "nll",
+    max_tokens: int = 128,
+    protocol: str = "aligned",
+    precision: str | None = None,
+    progress: bool = True,
+) -> tuple[Pairs, Pairs]:
+    """The attack, whose `.steps` records the search, and a control with random tokens at the accepted positions.
+
+    `search="fast"` scores the shortlist on the next few tokens and verifies only the best few.
+    `objective="untouched"` counts only the tokens outside the positions chosen at the start.
+    """
+    model = as_model(model)
+    strategy = make_strategy(model, candidates, search, objective, precision)
+    attack, control = make_attacks(
+        model, as_passages(texts), rate, seed, strategy, max_tokens, protocol, progress
+    )
+    return attack.announced(), control
+
+
+def make_strategy(
+    model: Model, candidates: int, search: str, objective: str, precision: str | None
+) -> Strategy:
+    check_count("candidates", candidates)
+    check_choice("search", search, SEARCHES)
+    check_choice("objective", objective, OBJECTIVES)
+    check_choice("precision", precision or model.precision, PRECISIONS)
+    return Strategy(
+        candidates, search, objective, precision or model.precision, torch.tensor(model.vocabulary.ordinary)
+    )
+
+
+def make_attacks(
+    model: Model,
+    passages: list[str],
+    rate: float,
+    seed: int,
+    strategy: Strategy,
+    max_tokens: int,
+    protocol: str,
+    progress: bool,
+    first_sample: int = 0,
+) -> tuple[Pairs, Pairs]:
+    """Unlike `hotflip`, this is silent about exclusions and may return no pair."""
+    check_rate(rate)
+    check_count("seed", seed, least=0)
+    attacks, controls = PairBuilder(model, protocol), PairBuilder(model, protocol)
+    spans, ordinary = windows(attacks, passages, max_tokens, first_sample), model.vocabulary.ordinary
+    controls.excluded.update(attacks.excluded)
+    plans = []
+    for sample, span in spans.items():
+        ids, rng = span.ids[: spans.cut], passage_rng(seed, "hotflip", span.text)
+        count = Noise(rng, rate, protocol, model.vocabulary).count(len(ids))
+        # Nothing is predicted from the last token, so its gradient is zero.
+        order = rng.permutation(len(ids) - (protocol == "aligned"))[:count] + attacks.bos
+        plans.append((sample, attacks.with_bos(ids), order.tolist(), rng))
+
+    total = sum(len(positions) for _, _, positions, _ in plans)
+    with model.session() as engine, progress_bar(total, "hotflip", progress, "step") as bar:
+        strategy = replace(strategy, ordinary=strategy.ordinary.to(engine.device))
+        for sample, clean, positions, rng in plans:
+            search, control, steps = (
+                Search(engine, torch.from_numpy(clean), positions, strategy),
+                clean.copy(),
+                [],
+            )
+            for index, position in enumerate(positions):
+                began, evaluated = time.perf_counter(), search.evaluated
+                step = search.step(position)
+                cost = {"evaluated": search.evaluated - evaluated, "seconds": time.perf_counter() - began}
+                steps.append(
+                    {"step": index, **step, **cost, "engine": engine.name, "precision": search.precision}
+                )
+                # Drawn at every step, so that a position's token does not depend on what else was accepted.
+                random_token = rng.choice(ordinary[ordinary != clean[position]])
+                control[position] = random_token if step["accepted"] else clean[position]
+                bar.update()
+            attacks.add_tokens(sample, clean, np.array(search.run.tokens.tolist()))
+            attacks.items[-1] = replace(attacks.items[-1], steps=tuple(steps))
+            controls.add_tokens(sample, clean, control)
+    return attacks.build(ATTACK, rate), controls.build(CONTROL, rate)

@@ -1,0 +1,140 @@
+"""`head_scores`: what each head does on clean input."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from scipy.stats import binomtest
+from torch import Tensor
+
+from perturbprop.analyses.circuits import Circuits
+from perturbprop.analyses.rows import block, to_frame
+from perturbprop.engine.activations import hook_names
+from perturbprop.engine.base import Engine
+from perturbprop.engine.memory import in_batches
+from perturbprop.engine.model import Model, as_model
+from perturbprop.errors import check_count
+from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.perturbations import perturb
+from perturbprop.inputs.vocabulary import Tokenization
+from perturbprop.maths.stats import t_interval
+from perturbprop.progress import progress_bar
+from perturbprop.results.heads import HeadScores
+
+REPEAT_LENGTH = 128
+REPEATED_SEQUENCES = 8
+COPYING_TOKENS = 5000
+
+
+def head_scores(
+    model: Any,
+    texts: Any,
+    *,
+    protocol: str = "aligned",
+    max_tokens: int = 128,
+    seed: int = 0,
+    progress: bool = True,
+) -> HeadScores:
+    """Previous-token, duplicate, induction and copying scores of every head, each in [0, 1].
+
+    `texts` may also be `Pairs`, whose clean side and protocol are then used.
+    """
+    model = as_model(model)
+    check_count("seed", seed, least=0)
+    pairs = (
+        texts
+        if isinstance(texts, Pairs)
+        else perturb(model, texts, "token", 0, max_tokens=max_tokens, protocol=protocol)
+    )
+    model.check(pairs)
+    steps = len(pairs) + REPEATED_SEQUENCES + model.n_layers
+    with model.session() as engine, progress_bar(steps, "head scores", progress, "step") as bar:
+        previous = _offset_attention(engine, [pair.clean_tokens for pair in pairs], 1, [1], bar.update)
+        sequences, length = repeated_sequences(model, pairs.protocol, seed)
+        repeats = _offset_attention(
+            engine, sequences, len(sequences[0]) - length, [length, length - 1], bar.update
+        )
+        circuits, tokens = (
+            Circuits(model.bridge, pairs.protocol),
+            copying_tokens(model, seed).to(engine.device),
+        )
+        copied = []
+        for layer in range(model.n_layers):
+            copied += circuits.copied(layer, tokens).sum(-1).tolist()
+            bar.update()
+
+    columns = {}
+    for name, values in (
+        ("previous_token", previous[:, 0]),
+        ("duplicate", repeats[:, 0]),
+        ("induction", repeats[:, 1]),
+    ):
+        columns[name] = values.mean(0)
+        columns[f"{name}_low"], columns[f"{name}_high"] = np.clip(t_interval(values), 0, 1)
+    columns["copying"] = np.array(copied) / len(tokens)
+    intervals = {count: binomtest(count, len(tokens)).proportion_ci(method="wilson") for count in set(copied)}
+    columns["copying_low"], columns["copying_high"] = np.array([intervals[count] for count in copied]).T
+    layers, heads = np.divmod(np.arange(len(copied)), model.n_heads)
+    frame = to_frame(
+        [
+            block(
+                layer=layers,
+                head=heads,
+                **dict(sorted(columns.items(), key=lambda c: c[0].endswith(("_low", "_high")))),
+            )
+        ],
+        model=model.name,
+    )
+    return HeadScores(frame, {**model.describe(engine), "protocol": pairs.protocol, "passages": len(pairs)})
+
+
+def repeated_sequences(model: Model, protocol: str, seed: int) -> tuple[list[Tensor], int]:
+    """Random tokens followed by themselves, and the length of one half."""
+    tokenization = Tokenization.of(model, protocol)
+    length = min(REPEAT_LENGTH, tokenization.room // 2)
+    halves = (
+        np.random.default_rng(seed).choice(model.vocabulary.ordinary, (REPEATED_SEQUENCES, length)).tolist()
+    )
+    return [torch.tensor([*tokenization.prefix, *half, *half]) for half in halves], length
+
+
+def copying_tokens(model: Model, seed: int) -> Tensor:
+    return torch.from_numpy(
+        np.random.default_rng(seed).permutation(model.vocabulary.ordinary)[:COPYING_TOKENS]
+    )
+
+
+def _offset_attention(
+    engine: Engine,
+    sequences: Sequence[Tensor],
+    first: int,
+    offsets: Sequence[int],
+    advance: Callable[[int], Any],
+) -> Float[np.ndarray, "sequence offset head"]:
+    """Mean attention from each position t, from `first` on, to t - offset. Heads of all layers are in one axis."""
+    names = hook_names(["pattern"], range(engine.n_layers))
+
+    def work(batch: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            torch.stack(
+                [
+                    torch.cat(
+                        [
+                            p.diagonal(-offset, 1, 2)[:, first - offset :].float().mean(1)
+                            for p in run.activations.values()
+                        ]
+                    )
+                    for offset in offsets
+                ]
+            ).cpu()
+            for run in engine.run(batch, names)
+        ]
+
+    longest, means = max(map(len, sequences)), []
+    size = min(engine.batch_size(longest), engine.fitting(engine.kept_floats(longest, names)))
+    for done in in_batches(sequences, size, work):
+        means += done
+        advance(len(done))
+    return torch.stack(means).double().numpy()

@@ -1,0 +1,1 @@
+"""Activation patching: its metrics, one pair's trial, sweeps over components, and the causal test."""

@@ -1,0 +1,205 @@
+"""What a patched run is scored by."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from perturbprop.analyses.behavior import divergence
+from perturbprop.engine.activations import Run
+from perturbprop.engine.readout import Prediction
+from perturbprop.errors import InputError, check_choice
+from perturbprop.inputs.pairs import Pair, Pairs
+from perturbprop.inputs.vocabulary import Vocabulary
+
+Scores = Float[Tensor, "*variant"]
+
+
+class Subject(NamedTuple):
+    """What is being scored: one side of a pair, 0 or 1, with the unpatched clean run to refer to."""
+
+    pair: Pair
+    side: int
+    clean: Run
+
+    @property
+    def tokens(self) -> Int[Tensor, " pos"]:
+        return self.pair.perturbed_tokens if self.side else self.pair.clean_tokens
+
+
+class Metric(ABC):
+    name: str
+    differentiable = True
+    averaged = False  # a mean over positions of a smooth quantity, which bfloat16 differences can serve
+    reads_end = False  # read at each side's own last position, which must then be patchable
+    relative = False  # of unknown scale, so that rounding is judged against its own size
+
+    def positions(self, pair: Pair, side: int) -> Int[Tensor, " read"]:
+        return pair.compared[:, side]
+
+    def bound(self, pairs: Pairs) -> "Metric":
+        """This metric, checked against the pairs that it is about to score."""
+        return self
+
+    @abstractmethod
+    def score(self, prediction: Prediction, subject: Subject) -> Scores:
+        """The value of each of a batch of predictions at `positions`."""
+
+
+class Kl(Metric):
+    name, averaged = "kl", True
+
+    def score(self, prediction: Prediction, subject: Subject) -> Scores:
+        return prediction.kl_from(subject.clean.prediction.at(subject.pair.compared[:, 0])).mean(-1)
+
+
+class Nll(Metric):
+    name, averaged = "nll", True
+
+    def positions(self, pair: Pair, side: int) -> Int[Tensor, " read"]:
+        return torch.arange(len(pair.clean_tokens) - 1)
+
+    def bound(self, pairs: Pairs) -> Metric:
+        if shifted := [pair.sample for pair in pairs if not pair.by_index]:
+            raise InputError(
+                f"The metric 'nll' needs pairs aligned by index, and {len(shifted)} are not (sample {shifted[0]} "
+                "tokenizes differently on its two sides): use 'kl' or 'clean_nll'."
+            )
+        return self
+
+    def score(self, prediction: Prediction, subject: Subject) -> Scores:
+        return prediction.surprisal(subject.tokens[1:]).mean(-1)
+
+
+class CleanNll(Metric):
+    name, averaged = "clean_nll", True
+
+    def positions(self, pair: Pair, side: int) -> Int[Tensor, " read"]:
+        return pair.compared[pair.compared[:, 0] < len(pair.clean_tokens) - 1, side]
+
+    def score(self, prediction: Prediction, subject: Subject) -> Scores:
+        return prediction.surprisal(subject.pair.clean_tokens[self.positions(subject.pair, 0) + 1]).mean(-1)
+
+
+class Divergence(Metric):
+    name, differentiable = "divergence", False
+
+    def score(self, prediction: Prediction, subject: Subject) -> Scores:
+        clean = subject.clean.prediction.at(subject.pair.compared[:, 0]).best.tolist()
+        rows = prediction.best.reshape(-1, len(clean)).tolist()
+        distances = [divergence(subject.pair.vocabulary, clean, row) for row in rows]
+        return torch.tensor(distances, dtype=torch.float64).reshape(prediction.best.shape[:-1])
+
+
+class GenerationDivergence:
+    """Scored on continuations of the patched prompt, not on its predictions."""
+
+    name, differentiable, averaged, reads_end, relative = "generation_divergence", False, False, True, False
+
+    def bound(self, pairs: Pairs) -> "GenerationDivergence":
+        return self
+
+
+class LogitDiff(Metric):
+    """The correct answer's logit minus the incorrect one's, at each side's own last position.
+
+    Give one answer of each kind per sample, or one for all. An answer is a token id, or a string of one token.
+    """
+
+    name, reads_end = "logit_diff", True
+
+    def __init__(self, correct: Any, incorrect: Any) -> None:
+        self.correct, self.incorrect = _as_list(correct), _as_list(incorrect)
+        self._ids: dict[int, tuple[int, int]] = {}
+
+    def positions(self, pair: Pair, side: int) -> Int[Tensor, " read"]:
+        return torch.tensor([len(pair.perturbed_tokens if side else pair.clean_tokens) - 1])
+
+    def bound(self, pairs: Pairs) -> Metric:
+        samples, columns = pairs.samples, []
+        for answers in (self.correct, self.incorrect):
+            if len(answers) not in (1, len(samples)):
+                raise InputError(
+                    f"LogitDiff has {len(answers)} answers for {len(samples)} samples: give one each."
+                )
+            columns.append(dict(zip(samples, answers * (len(samples) // len(answers)), strict=True)))
+        bound = LogitDiff(self.correct, self.incorrect)
+        for pair in pairs:
+            correct, incorrect = (_token_id(column[pair.sample], pairs.vocabulary) for column in columns)
+            bound._ids[pair.sample] = correct, incorrect
+        return bound
+
+    def score(self, prediction: Prediction, subject: Subject) -> Scores:
+        correct, incorrect = (
+            prediction.logit(torch.tensor([token])) for token in self._ids[subject.pair.sample]
+        )
+        return (correct - incorrect)[..., 0]
+
+
+def _as_list(answers: Any) -> list[Any]:
+    answers = answers.tolist() if hasattr(answers, "tolist") else answers
+    return [answers] if isinstance(answers, str | Integral) else list(answers)
+
+
+def _token_id(answer: Any, vocabulary: Vocabulary) -> int:
+    if isinstance(answer, str):
+        ids = vocabulary.encode([answer])[0].ids
+        if len(ids) != 1:
+            raise InputError(
+                f"The answer {answer!r} is {len(ids)} tokens, {vocabulary.labels(ids)}: LogitDiff needs one. "
+                "Most words take a leading space."
+            )
+        return int(ids[0])
+    if not isinstance(answer, Integral) or not 0 <= int(answer) < vocabulary.size:
+        raise InputError(f"The answer {answer!r} is neither a string nor a token id below {vocabulary.size}.")
+    return int(answer)
+
+
+class OfLogits(Metric):
+    """A user's function from logits [1, pos, vocab] to one number. It gets `pair` if it has that parameter."""
+
+    reads_end = relative = True
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.name = function, getattr(function, "__name__", "custom").strip("<>")
+        self.takes_pair = "pair" in inspect.signature(function).parameters
+
+    def positions(self, pair: Pair, side: int) -> Int[Tensor, " read"]:
+        return torch.arange(len(pair.perturbed_tokens if side else pair.clean_tokens))
+
+    def score(self, prediction: Prediction, subject: Subject) -> Scores:
+        extra, values = {"pair": subject.pair} if self.takes_pair else {}, []
+        for output in prediction.output.reshape(-1, 1, *prediction.output.shape[-2:]):
+            # A copy, as the function may write to its argument.
+            value = torch.as_tensor(self.function(prediction.readout.logits(output.clone()), **extra))
+            if value.numel() != 1:
+                raise InputError(
+                    f"The metric {self.name!r} returned shape {list(value.shape)}: return one number."
+                )
+            values.append(value.reshape(()))
+        return torch.stack(values).reshape(prediction.output.shape[:-2])
+
+
+AnyMetric = Metric | GenerationDivergence
+_NAMED: Sequence[AnyMetric] = (Kl(), Nll(), CleanNll(), Divergence(), GenerationDivergence())
+METRICS = {metric.name: metric for metric in _NAMED}
+
+
+def resolve_metrics(given: Any, pairs: Pairs) -> list[AnyMetric]:
+    """Names, `LogitDiff`s and functions, alone or in a list, as metrics that fit these pairs."""
+    metrics: list[AnyMetric] = []
+    for one in given if isinstance(given, list | tuple) and given else [given]:
+        if not isinstance(one, Metric) and not callable(one):
+            check_choice("metric", one, METRICS)
+        metric = one if isinstance(one, Metric) else OfLogits(one) if callable(one) else METRICS[one]
+        if any(metric.name == other.name for other in metrics):
+            raise InputError(
+                f"Two metrics are named {metric.name!r}: give each once, and name functions with def."
+            )
+        metrics.append(metric.bound(pairs))
+    return metrics

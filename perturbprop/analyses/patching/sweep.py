@@ -1,0 +1,270 @@
+"""`patch`: sweeps over components, exact, estimated or screened."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from perturbprop.analyses.behavior import NOTHING_COMPARED
+from perturbprop.analyses.patching.metrics import AnyMetric, Metric, resolve_metrics
+from perturbprop.analyses.patching.trial import SITES, Cell, Intervention, Trial, Values, ends_aligned
+from perturbprop.analyses.rows import Block, block, to_frame
+from perturbprop.engine.base import Engine
+from perturbprop.engine.model import PRECISIONS, Model, as_model
+from perturbprop.errors import InputError, check_choice, check_count, check_index
+from perturbprop.inputs.pairs import Pairs
+from perturbprop.progress import progress_bar
+from perturbprop.results.patching import DIRECTIONS, Patching
+
+METHODS = ("exact", "attribution", "screened")
+SPOT_CHECKS = 4
+# The engines' error in a metric, in nats or logits, by the model's dtype. A smaller gap is not divided by.
+_NOISE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_FLOAT32_NOISE = 1e-3
+
+
+def patch(
+    model: Any,
+    pairs: Pairs,
+    metric: Any = "kl",
+    *,
+    component: str | Sequence[str] = "head",
+    method: str = "exact",
+    layers: int | Sequence[int] | None = None,
+    heads: int | Sequence[int] | Sequence[tuple[int, int]] | None = None,
+    positions: str | int | Sequence[int] = "all",
+    by_position: bool = False,
+    direction: str = "clean_to_perturbed",
+    ablation: str | None = None,
+    mean_over: Pairs | None = None,
+    top: int = 20,
+    generate: int = 32,
+    precision: str | None = None,
+    progress: bool = True,
+) -> Patching:
+    """Patch each component in turn, through the alignment, and score the result. See docs/api.md."""
+    model = as_model(model)
+    model.check(pairs)
+    check_choice("method", method, METHODS)
+    check_count("top", top)
+    cells = select_cells(model, component, layers, heads)
+    sweep = Sweep(model, pairs, metric, cells, direction, positions, ablation, mean_over, generate, precision)
+    if method != "exact":
+        _check_gradients(sweep.metrics, direction)
+
+    def cells_of(trial: Trial, chosen: Callable[[Cell], bool] = lambda _: True) -> list[Cell]:
+        places = trial.rows[:, 0].tolist() if by_position else [None]
+        return [one for cell in cells for place in places if chosen(one := cell._replace(position=place))]
+
+    def table(engine: Engine, exact: bool, chosen: Callable[[Cell], bool] = lambda _: True) -> pd.DataFrame:
+        blocks = []
+        for trial in sweep.trials(engine, "patch" if exact else "attribution", progress):
+            own = cells_of(trial, chosen)
+            values = trial.exact([[cell] for cell in own]) if exact else trial.estimate(own)
+            labels = np.array(own, dtype=object).reshape(-1, 4).T
+            blocks.append(
+                sweep.rows(trial, values, **dict(zip(Cell._fields, labels, strict=True)), exact=[exact])
+            )
+        frame = sweep.frame(blocks)
+        return frame.astype({"layer": "int64", "head": _integer_type(cells), "position": "Int64"})
+
+    with model.session() as engine:
+        frame = table(engine, exact=method == "exact")
+        if frame.empty:
+            raise InputError(
+                f"No pair has an aligned position among positions={positions!r}: see pair.alignment."
+            )
+        if method == "screened":
+            roles = _screen(frame, top, direction)
+            frame = _merge_verified(frame, table(engine, True, roles.__contains__), roles)
+    return Patching(frame, {**sweep.describe(engine), "method": method})
+
+
+def _integer_type(cells: Sequence[Cell]) -> str:
+    return "int64" if all(cell.head is not None for cell in cells) else "Int64"
+
+
+def _listed(given: Any) -> list[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    return [given] if isinstance(given, str | Integral) else list(given)
+
+
+def select_cells(model: Model, component: Any, layers: Any, heads: Any) -> list[Cell]:
+    """`heads` holds head numbers, taken in every chosen layer, or (layer, head) pairs."""
+    components = _listed(component)
+    for one in components:
+        check_choice("component", one, SITES)
+    if heads is not None and "head" not in components:
+        raise InputError("heads= selects among heads: use it with component='head'.")
+    layers = list(range(model.n_layers)) if layers is None else _listed(layers)
+    chosen = set()
+    for head in range(model.n_heads) if heads is None else _listed(heads):
+        chosen |= {tuple(head)} if isinstance(head, list | tuple) else {(layer, head) for layer in layers}
+    for layer in [*layers, *(layer for layer, _ in chosen)]:
+        check_index("layer", layer, model.n_layers)
+    for _, head in chosen:
+        check_index("head", head, model.n_heads)
+    cells = []
+    for one in dict.fromkeys(components):
+        if one == "head":
+            cells += [Cell(one, layer, head) for layer, head in sorted(chosen) if layer in layers]
+        else:
+            cells += [Cell(one, layer) for layer in sorted(set(layers))]
+    if not cells:
+        raise InputError("The selection is empty: give at least one component, layer and head.")
+    return cells
+
+
+def _check_gradients(metrics: Sequence[AnyMetric], direction: str) -> None:
+    for metric in metrics:
+        if not metric.differentiable:
+            raise InputError(
+                f"The metric {metric.name!r} has no gradient: use method='exact', or metric='clean_nll'."
+            )
+        if metric.name == "kl" and direction == "perturbed_to_clean":
+            raise InputError(
+                "The metric 'kl' is at its minimum on the clean run, so its gradient there is zero: "
+                "use method='exact', or metric='clean_nll'."
+            )
+
+
+class Sweep:
+    """Checked settings, and the trial of each pair in turn."""
+
+    def __init__(
+        self,
+        model: Model,
+        pairs: Pairs,
+        metric: Any,
+        cells: Sequence[Cell],
+        direction: str,
+        positions: Any,
+        ablation: str | None,
+        mean_over: Pairs | None,
+        generate: int,
+        precision: str | None,
+    ) -> None:
+        check_choice("direction", direction, DIRECTIONS)
+        check_choice("precision", precision or model.precision, PRECISIONS)
+        check_count("generate", generate)
+        if ablation is not None:
+            check_choice("ablation", ablation, ("zero", "mean"))
+        if isinstance(positions, str):
+            check_choice("positions", positions, ("all", "edited", "untouched"))
+        else:
+            positions, longest = _listed(positions), max(len(pair.clean_tokens) for pair in pairs)
+            if not positions or not all(
+                isinstance(p, Integral) and -longest <= int(p) < longest for p in positions
+            ):
+                raise InputError(
+                    f"positions={positions!r} must be clean positions from {-longest} to {longest - 1}."
+                )
+        self.model, self.pairs, self.direction = model, pairs, direction
+        self.mean_over = pairs if mean_over is None else mean_over
+        model.check(self.mean_over)
+        self.metrics = resolve_metrics(metric, pairs)
+        for one in self.metrics:
+            if isinstance(one, Metric) and not any(len(one.positions(pair, 0)) for pair in pairs):
+                works = "'kl'" if any(len(pair.compared) for pair in pairs) else "LogitDiff"
+                raise InputError(
+                    f"The metric {one.name!r} has no position to read in these pairs: use {works}."
+                )
+        names = list(dict.fromkeys(cell.name for cell in cells))
+        into = int(direction == "clean_to_perturbed")
+        self.plan = Intervention(names, into, positions, ablation, precision or model.precision, generate)
+        self.precisions: set[str] = set()
+
+    def trials(self, engine: Engine, description: str, progress: bool) -> Iterator[Trial]:
+        if self.plan.ablation == "mean" and not self.plan.means:
+            self.plan = replace(self.plan, means=self._means(engine))
+        with progress_bar(len(self.pairs), description, progress) as bar:
+            for pair in self.pairs:
+                # Making the last positions patchable must not change the metrics that do not read them.
+                groups: dict[bool, list[AnyMetric]] = {}
+                for metric in self.metrics:
+                    groups.setdefault(metric.reads_end and not ends_aligned(pair), []).append(metric)
+                for metrics in groups.values():
+                    trial = Trial(engine, pair, metrics, self.plan)
+                    yield trial
+                    self.precisions.add(trial.precision)
+                bar.update()
+
+    def _means(self, engine: Engine) -> dict[str, torch.Tensor]:
+        sums: dict[str, Any] = dict.fromkeys(self.plan.names, 0)
+        later = 0
+        for pair in self.mean_over:
+            run = engine.run(
+                [pair.perturbed_tokens if self.plan.into else pair.clean_tokens], self.plan.names
+            )[0]
+            later += len(run.tokens) - 1
+            for name, value in run.activations.items():
+                sums[name] += torch.stack([value[0].float(), value[1:].float().sum(0)])
+        return {
+            name: torch.stack([first / len(self.mean_over), rest / later])
+            for name, (first, rest) in sums.items()
+        }
+
+    def rows(self, trial: Trial, patched: Values, **labels: Any) -> Block:
+        """One row per metric and per entry of `labels`."""
+        clean, perturbed = trial.baseline(0), trial.baseline(1)
+        scale = np.where(
+            [metric.relative for metric in trial.metrics], np.fmax(abs(clean), abs(perturbed)), 1
+        )
+        return block(
+            sample=trial.pair.sample,
+            **{name: np.asarray(values)[:, None] for name, values in labels.items()},
+            metric=[metric.name for metric in trial.metrics],
+            clean=clean,
+            perturbed=perturbed,
+            patched=patched,
+            direction=self.direction,
+            noise=_NOISE.get(trial.engine.dtype, _FLOAT32_NOISE) * scale,
+            reason=np.where(np.isnan(clean), NOTHING_COMPARED, ""),
+        )
+
+    def frame(self, blocks: Sequence[Block]) -> pd.DataFrame:
+        return to_frame(blocks, model=self.model.name, **self.pairs.condition)
+
+    def describe(self, engine: Engine) -> dict[str, Any]:
+        return {
+            **self.model.describe(engine),
+            "precision": min(self.precisions, key=lambda precision: precision == engine.precision),
+            "protocol": self.pairs.protocol,
+            "direction": self.direction,
+            "ablation": self.plan.ablation,
+            "positions": self.plan.positions,
+            "excluded": len(self.pairs.excluded),
+        }
+
+
+def _cells(frame: pd.DataFrame) -> list[Cell]:
+    columns = frame[list(Cell._fields)].astype(object)
+    return [Cell(*row) for row in columns.where(columns.notna(), None).to_numpy().tolist()]
+
+
+def _screen(estimates: pd.DataFrame, top: int, direction: str) -> dict[Cell, str]:
+    """The cells to verify: each metric's `top` by absolute mean effect, and a few others at random."""
+    unpatched = estimates["perturbed" if direction == "clean_to_perturbed" else "clean"]
+    effects = estimates.assign(effect=estimates["patched"] - unpatched)
+    means = effects.groupby(["metric", *Cell._fields], dropna=False)["effect"].mean().abs().reset_index()
+    best = means.sort_values("effect", ascending=False, kind="stable").groupby("metric").head(top)
+    roles = dict.fromkeys(_cells(best), "top")
+    others = [cell for cell in dict.fromkeys(_cells(means)) if cell not in roles]
+    return roles | {
+        others[i]: "random" for i in np.random.default_rng(0).permutation(len(others))[:SPOT_CHECKS]
+    }
+
+
+def _merge_verified(estimates: pd.DataFrame, verified: pd.DataFrame, roles: dict[Cell, str]) -> pd.DataFrame:
+    """Both tables list their cells in one order, so the verified rows drop into place."""
+    frame = estimates.assign(
+        estimate=estimates["patched"], screened=[roles.get(c, "") for c in _cells(estimates)]
+    )
+    frame["exact"] = frame["screened"] != ""
+    for column in ("clean", "perturbed", "patched"):
+        frame.loc[frame["exact"], column] = verified[column].to_numpy()
+    return frame

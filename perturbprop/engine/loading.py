@@ -1,0 +1,97 @@
+"""Loading a model by name or folder, with one-line errors."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from perturbprop.engine.model import ENGINES, PRECISIONS, Model, as_model, check_decoder
+from perturbprop.errors import InputError, check_choice
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def load_model(
+    source: Any,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    engine: str = "auto",
+    precision: str = "auto",
+    memory_gb: float | None = None,
+    trust_remote_code: bool = False,
+) -> Model:
+    """A model from a Hub name, a folder or a `TransformerBridge`.
+
+    `engine` is `auto` (fused where it is known to be right), `hooks` or `fused`. `precision="float32"` turns
+    the bfloat16 path of sweeps off. `memory_gb` bounds the activations, and so the batch sizes.
+    """
+    check_choice("engine", engine, ENGINES)
+    check_choice("precision", precision, PRECISIONS)
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        model = Model(_boot(name, device, dtype, revision, trust_remote_code), name)
+    elif device is not None or dtype is not None or revision is not None:
+        raise InputError("A loaded model is used as it is: set device, dtype and revision when you boot it.")
+    else:
+        model = as_model(source)
+    model = replace(model, engine=engine, precision=precision, memory_gb=memory_gb)
+    if engine == "fused":
+        with model.session():
+            pass  # refuses now, not at the first analysis
+    return model
+
+
+def read_config(name: str, revision: str | None = None, trust_remote_code: bool = False) -> tuple[str, Any]:
+    """The full name and Hugging Face config of a decoder-only model, without fetching its weights."""
+    from transformer_lens.tools.model_registry.registry_io import resolve_model_alias
+    from transformers import AutoConfig
+
+    full_name = name if os.path.isdir(name) else resolve_model_alias(name) or name
+    try:
+        config = AutoConfig.from_pretrained(full_name, revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise _explained(name, error) from error
+    check_decoder(config, name)
+    return full_name, config
+
+
+def _boot(name: str, device: Any, dtype: Any, revision: str | None, trust_remote_code: bool) -> Any:
+    dtype_name = str(dtype or "float32").removeprefix("torch.")
+    check_choice("dtype", dtype_name, DTYPES)
+    if device is not None:
+        try:
+            torch.empty(0, device=device)
+        except (AssertionError, RuntimeError) as error:
+            raise InputError(f"The device {device!r} is not available here: try device='cpu'.") from error
+    full_name, _ = read_config(name, revision, trust_remote_code)
+
+    from transformer_lens.model_bridge import TransformerBridge
+
+    try:
+        return TransformerBridge.boot_transformers(
+            full_name,
+            device=device,
+            dtype=getattr(torch, dtype_name),
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
+    except (OSError, ValueError) as error:
+        raise _explained(name, error) from error
+
+
+def _explained(name: str, error: Exception) -> InputError:
+    text = " ".join(str(error).split())
+    if "trust_remote_code" in text:
+        return InputError(f"{name} needs to run its own code: read that code, then set trust_remote_code.")
+    if "connect" in text.lower() or "offline" in text.lower():
+        return InputError(
+            f"Cannot get {name!r} from the Hugging Face Hub, and it is not cached: "
+            "check the name and the network, or pass a local folder."
+        )
+    return InputError(
+        f"Cannot load the model {name!r}: give a Hub name such as 'gpt2', or a folder that save_pretrained "
+        f"wrote. ({text[:160]})"
+    )

@@ -1,0 +1,166 @@
+"""A TransformerLens bridge, and the choice of engine to run it."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from perturbprop.engine.base import Engine
+from perturbprop.engine.differences import DifferencingEngine
+from perturbprop.engine.hooks import HooksEngine, has_user_hooks
+from perturbprop.engine.memory import default_budget
+from perturbprop.engine.weights import unsupported_structure
+from perturbprop.errors import InputError, check_choice
+from perturbprop.inputs.pairs import Pair, Pairs
+from perturbprop.inputs.vocabulary import Tokenization, Vocabulary
+
+ENGINES = ("auto", "hooks", "fused")
+PRECISIONS = ("auto", "float32", "bfloat16")
+
+# For each bridge: the structure that was examined, and why fused cannot run it.
+_VERDICTS: WeakKeyDictionary[Any, tuple[int, str | None]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A decoder-only language model. `bridge` is its `TransformerBridge`; make one with `load_model`."""
+
+    bridge: Any
+    name: str
+    engine: str = "auto"
+    precision: str = "auto"
+    memory_gb: float | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("engine", self.engine, ENGINES)
+        check_choice("precision", self.precision, PRECISIONS)
+        if self.memory_gb is not None and not self.memory_gb > 0:
+            raise InputError(f"memory_gb must be a positive number of gigabytes, not {self.memory_gb!r}.")
+        check_decoder(self.bridge.original_model.config, self.name)
+
+    @property
+    def n_layers(self) -> int:
+        return self.bridge.cfg.n_layers
+
+    @property
+    def n_heads(self) -> int:
+        return self.bridge.cfg.n_heads
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Tokenization.of(self).vocabulary
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}: {self.n_layers} layers of {self.n_heads} heads, engine {self.engine}>"
+
+    def check(self, pairs: Any, single: bool = False) -> None:
+        """Refuse anything but pairs, or with `single` one pair, that this model can read."""
+        if single and not isinstance(pairs, Pair):
+            raise InputError(f"Expected one pair, not {type(pairs).__name__}: pass pairs[0], for example.")
+        if not single and not isinstance(pairs, Pairs):
+            raise InputError(
+                f"Expected Pairs, not {type(pairs).__name__}: pass the result of pp.perturb or "
+                "pp.Pairs.from_texts, or a slice of it such as pairs[:1]."
+            )
+        if pairs.vocabulary.fingerprint != self.vocabulary.fingerprint:
+            raise InputError(
+                f"These pairs were made with another tokenizer than {self.name}'s: use pairs.retokenize(model)."
+            )
+        items = [pairs] if single else pairs
+        if not items:
+            raise InputError("There are no pairs: give at least one.")
+        longest = max(max(len(pair.clean_tokens), len(pair.perturbed_tokens)) for pair in items)
+        if longest > (context := Tokenization.of(self).context):
+            raise InputError(
+                f"A pair has {longest} tokens and {self.name} reads {context}: lower max_tokens."
+            )
+
+    def weight_hash(self) -> str:
+        """A digest of every weight, which names a checkpoint wherever it came from."""
+        digest = hashlib.sha256()
+        for weight in self.bridge.original_model.parameters():
+            digest.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()[:16]
+
+    def describe(self, engine: Engine) -> dict[str, Any]:
+        """What a result records about how it was computed."""
+        return {
+            "model": self.name,
+            "engine": engine.name,
+            "device": str(engine.device),
+            "precision": engine.precision,
+            "compatibility_mode": bool(self.bridge.compatibility_mode),
+        }
+
+    @contextmanager
+    def session(self, through_hooks: bool = False) -> Iterator[Engine]:
+        """An engine over the weights and hooks as they are now. The model's modes are restored afterwards."""
+        training = [module for module in self.bridge.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.inference_mode(False), torch.no_grad():
+                yield self._engine(through_hooks)
+        finally:
+            for module in training:
+                module.training = True
+
+    def _engine(self, through_hooks: bool) -> Engine:
+        device = self.bridge.embed.original_component.weight.device
+        budget = default_budget(device) if self.memory_gb is None else int(self.memory_gb * 2**30)
+        arguments = self.bridge, Tokenization.of(self).context, budget
+        if through_hooks or self.engine == "hooks":
+            return HooksEngine(*arguments)
+        obstacle = "it has hooks attached" if has_user_hooks(self.bridge) else _obstacle(*arguments)
+        if obstacle is None:
+            return DifferencingEngine(*arguments)
+        if self.engine == "fused":
+            raise InputError(f"The fused engine cannot run {self.name}, as {obstacle}: use engine='auto'.")
+        return HooksEngine(*arguments)
+
+
+def _obstacle(bridge: Any, context: int, budget: int) -> str | None:
+    """Why fused would not give the bridge's answers. The model is examined again when its structure changes."""
+    modules = [(id(module), id(vars(module).get("forward"))) for module in bridge.modules()]
+    weights = [(weight.device, weight.dtype) for weight in bridge.original_model.parameters()]
+    structure = hash((*modules, *weights, bridge.compatibility_mode))
+    if _VERDICTS.get(bridge, (None,))[0] != structure:
+        _VERDICTS[bridge] = structure, unsupported_structure(bridge) or _disagreement(bridge, context, budget)
+    return _VERDICTS[bridge][1]
+
+
+def _disagreement(bridge: Any, context: int, budget: int) -> str | None:
+    fused = DifferencingEngine(bridge, context, budget)
+    tokens = torch.linspace(1, min(fused.d_vocab - 1, 5000), min(context, 12)).long().to(fused.device)[None]
+    ours = fused.readout.logits(fused.forward(tokens, {}).float())
+    theirs = bridge(tokens).float()
+    # Rounding grows with the logits, which reach 1,000 in Pythia.
+    allowed = (2e-4 if fused.dtype == torch.float32 else 5e-2) * theirs.abs().max()
+    error = (ours - theirs).abs().max()
+    return None if error <= allowed else f"its logits differ from the bridge's by {float(error):.2g}"
+
+
+def check_decoder(config: Any, name: str) -> None:
+    """Refuse what is not a decoder-only language model, or is one that TransformerLens runs wrongly."""
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = config.model_type
+    masked = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if masked or getattr(config, "is_encoder_decoder", False):
+        raise InputError(f"{name} is an encoder model ({kind}): use a decoder-only one, such as gpt2.")
+    if not getattr(config, "scale_attn_weights", True):
+        raise InputError(
+            f"TransformerLens ignores scale_attn_weights=False, so {name} would give wrong results."
+        )
+
+
+def as_model(model: Any) -> Model:
+    """A `Model` as it is, or one around a user's `TransformerBridge`."""
+    if isinstance(model, Model):
+        return model
+    Tokenization.of(model)  # refuses anything else
+    return Model(model, model.cfg.model_name)

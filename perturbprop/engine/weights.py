@@ -1,0 +1,114 @@
+"""Reading a bridge's live weights into the form that the fused loop runs.
+
+Everything comes from the Hugging Face modules and config, since the bridge's `cfg` misreports rotary
+settings, attention scale and sliding windows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from perturbprop.engine.kernels import Linear, gelu_tanh
+
+Map = Callable[[Tensor], Tensor]
+
+_ARCHITECTURES = {
+    "gpt2": "GPT2LMHeadModel GPT2Model GPT2Block GPT2Attention GPT2MLP",
+    "gpt_neox": "GPTNeoXForCausalLM GPTNeoXModel GPTNeoXLayer GPTNeoXAttention GPTNeoXMLP GPTNeoXRotaryEmbedding",
+    "llama": "LlamaForCausalLM LlamaModel LlamaDecoderLayer LlamaAttention LlamaMLP LlamaRMSNorm "
+    "LlamaRotaryEmbedding",
+    "qwen2": "Qwen2ForCausalLM Qwen2Model Qwen2DecoderLayer Qwen2Attention Qwen2MLP Qwen2RMSNorm "
+    "Qwen2RotaryEmbedding",
+}
+_ACTIVATIONS: dict[str, Map] = {
+    "NewGELUActivation": gelu_tanh,
+    "FastGELUActivation": gelu_tanh,
+    "GELUTanh": gelu_tanh,
+    "GELUActivation": F.gelu,
+    "SiLUActivation": F.silu,
+    "SiLU": F.silu,
+    "ReLU": F.relu,
+}
+_PLAIN_MODULES = {"Linear", "Conv1D", "Embedding", "LayerNorm", "Dropout", "ModuleList", *_ACTIVATIONS}
+
+
+def unsupported_structure(bridge: Any) -> str | None:
+    """Why the fused loop is not known to fit this model, or None if it is."""
+    config = bridge.original_model.config
+    if config.model_type not in _ARCHITECTURES:
+        return f"its architecture is {config.model_type}, not one of {', '.join(_ARCHITECTURES)}"
+    known = _PLAIN_MODULES | set(_ARCHITECTURES[config.model_type].split())
+    for module in bridge.original_model.modules():
+        kind = type(module)
+        ours = kind.__module__.startswith(("torch.nn.", "transformers.")) and kind.__name__ in known
+        if not ours and not kind.__module__.startswith("transformer_lens."):
+            return f"it has an unknown submodule, {kind.__name__}"
+    if len({(weight.device, weight.dtype) for weight in bridge.original_model.parameters()}) > 1:
+        return "its weights are spread over several devices or dtypes"
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        return "it uses a sliding window"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its rotary embedding changes with the length"
+    return None
+
+
+def affine(component: Any) -> tuple[Float[Tensor, "d_out d_in"], Tensor | None]:
+    """Views of a linear component's weight and bias."""
+    module = component.original_component
+    weight, bias = module.weight.detach(), getattr(module, "bias", None)
+    return weight.T if type(module).__name__ == "Conv1D" else weight, None if bias is None else bias.detach()
+
+
+def norm(component: Any) -> Map:
+    module = component.original_component
+    gain = module.weight.detach()
+    if isinstance(module, torch.nn.LayerNorm):
+        bias = None if module.bias is None else module.bias.detach()
+        return lambda x: F.layer_norm(x, gain.shape, gain, bias, module.eps)
+
+    def rms_norm(x: Tensor) -> Tensor:
+        wide = x.float()
+        square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / len(gain)
+        return (wide * (square + module.variance_epsilon).rsqrt()).to(x.dtype) * gain
+
+    return rms_norm
+
+
+@dataclass(frozen=True)
+class Block:
+    attention_norm: Map
+    qkv: Linear
+    scale: float
+    attention_out: Linear
+    mlp_norm: Map
+    mlp_in: Linear
+    gate: Linear | None
+    activation: Map
+    mlp_out: Linear
+    parallel: bool  # the MLP reads the block's input, not the attention's result
+
+    @classmethod
+    def read(cls, block: Any, config: Any, pack: bool) -> "Block":
+        attn, mlp = block.attn, block.mlp
+
+        def linear(*components: Any) -> Linear:
+            return Linear([affine(component) for component in components], pack)
+
+        kinds = (type(module).__name__ for module in mlp.original_component.children())
+        return cls(
+            attention_norm=norm(block.ln1),
+            qkv=linear(attn.q, attn.k, attn.v),
+            scale=attn.original_component.scaling,
+            attention_out=linear(attn.o),
+            mlp_norm=norm(block.ln2),
+            mlp_in=linear(getattr(mlp, "in")),
+            gate=linear(mlp.gate) if config.model_type in ("llama", "qwen2") else None,
+            activation=next(_ACTIVATIONS[kind] for kind in kinds if kind in _ACTIVATIONS),
+            mlp_out=linear(mlp.out),
+            parallel=getattr(config, "use_parallel_residual", False),
+        )

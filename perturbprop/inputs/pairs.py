@@ -1,0 +1,397 @@
+"""Clean and perturbed token sequences, with the edits between them and their alignment."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from perturbprop.errors import InputError, check_choice, check_count
+from perturbprop.inputs.alignment import Edits, align, by_index, diff, single_edits
+from perturbprop.inputs.display import as_html, diff_html
+from perturbprop.inputs.texts import as_passages
+from perturbprop.inputs.vocabulary import Encoded, Tokenization, Vocabulary
+
+PROTOCOLS = ("aligned", "paper")
+
+
+class Edit(NamedTuple):
+    """`old`, from `start` to `end` of the clean side, became `new`. See `Pair.unit` for what is counted."""
+
+    start: int
+    end: int
+    old: str
+    new: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pair:
+    """One passage, clean and perturbed. `sample` is its index in the texts that were given."""
+
+    sample: int
+    clean_text: str
+    perturbed_text: str
+    clean_tokens: Int[Tensor, " clean"]
+    perturbed_tokens: Int[Tensor, " perturbed"]
+    alignment: Int[Tensor, "n 2"]
+    spans: Edits
+    unit: str  # what `spans` and `edits` count: "character" or "token"
+    achieved_rate: float
+    protocol: str
+    vocabulary: Vocabulary
+    steps: tuple[dict[str, Any], ...] = ()  # the search that made a HotFlip pair
+
+    @property
+    def edits(self) -> list[Edit]:
+        old: Sequence[str] = self.clean_labels if self.unit == "token" else self.clean_text
+        new: Sequence[str] = self.perturbed_labels if self.unit == "token" else self.perturbed_text
+        return [Edit(a, b, "".join(old[a:b]), "".join(new[c:d])) for a, b, c, d in self.spans.tolist()]
+
+    @property
+    def clean_labels(self) -> list[str]:
+        return self.vocabulary.labels(self.clean_tokens.tolist())
+
+    @property
+    def perturbed_labels(self) -> list[str]:
+        return self.vocabulary.labels(self.perturbed_tokens.tolist())
+
+    def span_labels(self, side: int) -> list[str]:
+        """For each row of `alignment`, the text that one side, 0 or 1, has read since the row before."""
+        tokens = (self.perturbed_tokens if side else self.clean_tokens).tolist()
+        ends = (self.alignment[:, side] + 1).tolist()
+        return [
+            self.vocabulary.label(tokens[start:end]) for start, end in zip([0, *ends], ends, strict=False)
+        ]
+
+    @cached_property
+    def shared(self) -> int:
+        """How many leading tokens the two sides have in common."""
+        return common_prefix(self.clean_tokens, self.perturbed_tokens)
+
+    @property
+    def unchanged(self) -> bool:
+        return self.shared == len(self.clean_tokens) == len(self.perturbed_tokens)
+
+    @property
+    def by_index(self) -> bool:
+        """Whether both sides have one length, and position i aligns with position i throughout."""
+        same_length = len(self.clean_tokens) == len(self.perturbed_tokens)
+        return same_length and (self.unchanged or torch.equal(self.alignment[:, 0], self.alignment[:, 1]))
+
+    @cached_property
+    def compared_rows(self) -> slice:
+        """The rows of `alignment` that the protocol compares."""
+        if self.protocol == "paper":
+            return slice(0, len(self.alignment) - 1)
+        first = 1 if self.unchanged else max(1, self.shared)
+        return slice(int((self.alignment.amin(1) < first).sum()), len(self.alignment))
+
+    @property
+    def compared(self) -> Int[Tensor, "n 2"]:
+        return self.alignment[self.compared_rows]
+
+    @cached_property
+    def untouched(self) -> Bool[Tensor, " n"]:
+        """For each row of `alignment`, whether both sides hold the same token."""
+        return self.clean_tokens[self.alignment[:, 0]] == self.perturbed_tokens[self.alignment[:, 1]]
+
+    @property
+    def edit_distance(self) -> Int[Tensor, " n"]:
+        """For each row of `alignment`, how many rows back the last edit is; -1 before the first edit."""
+        strides = self.alignment.diff(dim=0, prepend=torch.full((1, 2), -1))
+        rows = torch.arange(len(strides))
+        last = torch.where(~self.untouched | (strides[:, 0] != strides[:, 1]), rows, -1).cummax(0).values
+        return torch.where(last < 0, -1, rows - last)
+
+    @property
+    def coverage(self) -> float:
+        """The share of the clean tokens that are aligned."""
+        return len(self.alignment) / len(self.clean_tokens)
+
+    def record(self) -> dict[str, Any]:
+        """This pair as one row of plain values."""
+        return {
+            "sample": self.sample,
+            "clean_text": self.clean_text,
+            "perturbed_text": self.perturbed_text,
+            "achieved_rate": self.achieved_rate,
+            "coverage": self.coverage,
+            "compared": len(self.compared),
+            "clean_tokens": self.clean_tokens.numpy(),
+            "perturbed_tokens": self.perturbed_tokens.numpy(),
+            "clean_labels": self.clean_labels,
+            "perturbed_labels": self.perturbed_labels,
+            "aligned_clean": self.alignment[:, 0].numpy(),
+            "aligned_perturbed": self.alignment[:, 1].numpy(),
+            "spans": self.spans.ravel(),
+            "unit": self.unit,
+        }
+
+    def __repr__(self) -> str:
+        return f"Pair(sample={self.sample}, clean={self.clean_text!r}, perturbed={self.perturbed_text!r})"
+
+    def _repr_html_(self) -> str:
+        return diff_html(self.record())
+
+
+def common_prefix(first: Int[Tensor, " first"], second: Int[Tensor, " second"]) -> int:
+    length = min(len(first), len(second))
+    return int((first[:length] == second[:length]).cumprod(0).sum())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pairs(Sequence[Pair]):
+    """Pairs of one condition. `excluded` gives the reason for each sample that has no pair."""
+
+    items: tuple[Pair, ...]
+    vocabulary: Vocabulary
+    protocol: str
+    perturbation: str = "custom"
+    rate: float = float("nan")
+    excluded: dict[int, str] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Pair]:
+        return iter(self.items)
+
+    @overload
+    def __getitem__(self, index: int) -> Pair: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Pairs": ...
+    def __getitem__(self, index: int | slice) -> "Pair | Pairs":
+        if isinstance(index, slice):
+            return replace(self, items=self.items[index], excluded={})
+        return self.items[index]
+
+    @property
+    def samples(self) -> list[int]:
+        """Every sample that was given, with a pair or not."""
+        return sorted([*(pair.sample for pair in self), *self.excluded])
+
+    @property
+    def condition(self) -> dict[str, Any]:
+        return {"perturbation": self.perturbation, "rate": self.rate}
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """For HotFlip pairs, one row per step of the search."""
+        return pd.DataFrame([{"sample": pair.sample, **step} for pair in self for step in pair.steps])
+
+    def describe_exclusions(self) -> str:
+        reasons = "; ".join(f"{count}: {reason}" for reason, count in Counter(self.excluded.values()).items())
+        return f"{len(self.excluded)} of {len(self.samples)} passages excluded ({reasons})"
+
+    def announced(self) -> "Pairs":
+        """These pairs, after a warning about exclusions. No pair at all is an error."""
+        if not self.samples:
+            raise InputError("There are no passages: give at least one text.")
+        if not self.items:
+            raise InputError(f"No pair is left: {self.describe_exclusions()}. Use other texts or settings.")
+        if self.excluded:
+            warnings.warn(f"{self.describe_exclusions()}; see .excluded.", stacklevel=3)
+        return self
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per pair."""
+        return pd.DataFrame([pair.record() for pair in self])
+
+    def __repr__(self) -> str:
+        rate = "" if np.isnan(self.rate) else f" at rate {self.rate:g}"
+        coverage = f", {np.mean([pair.coverage for pair in self]):.0%} of tokens aligned" if self else ""
+        exclusions = f"; {self.describe_exclusions()}" if self.excluded else ""
+        return f"<{len(self)} pairs: {self.perturbation}{rate}, {self.protocol}{coverage}{exclusions}>"
+
+    def _repr_html_(self) -> str:
+        return "<hr>".join(
+            [f"<p>{as_html(repr(self)[1:-1])}</p>", *(pair._repr_html_() for pair in self.items[:3])]
+        )
+
+    @classmethod
+    def from_texts(
+        cls, model: Any, clean: Any, perturbed: Any, max_tokens: int | None = None, protocol: str = "aligned"
+    ) -> "Pairs":
+        """The user's own pairs, aligned by a diff. Each side is cut only if `max_tokens` is given."""
+        builder = PairBuilder(model, protocol)
+        builder.add_own(as_passages(clean), as_passages(perturbed), max_tokens)
+        return builder.build().announced()
+
+    @classmethod
+    def from_tokens(
+        cls, model: Any, clean_ids: Any, perturbed_ids: Any, protocol: str = "aligned"
+    ) -> "Pairs":
+        """Pairs of token ids exactly as given, aligned by index. No BOS is added."""
+        builder = PairBuilder(model, protocol)
+        clean, perturbed = _id_rows(clean_ids, builder), _id_rows(perturbed_ids, builder)
+        _check_counts(clean, perturbed)
+        for sample, (old, new) in enumerate(zip(clean, perturbed, strict=True)):
+            builder.add_tokens(sample, old, new)
+        return builder.build().announced()
+
+    @classmethod
+    def from_frame(cls, model: Any, frame: pd.DataFrame, protocol: str = "aligned", **labels: Any) -> "Pairs":
+        """The inverse of `to_frame`, for a model with the tokenizer that made the rows."""
+        vocabulary = Tokenization.of(model).vocabulary
+        items = tuple(
+            Pair(
+                row["sample"],
+                row["clean_text"],
+                row["perturbed_text"],
+                torch.tensor(row["clean_tokens"]),
+                torch.tensor(row["perturbed_tokens"]),
+                torch.tensor(np.stack([row["aligned_clean"], row["aligned_perturbed"]], axis=1)),
+                np.reshape(row["spans"], (-1, 4)).astype(np.int64),
+                row["unit"],
+                row["achieved_rate"],
+                protocol,
+                vocabulary,
+            )
+            for row in frame.to_dict("records")
+        )
+        for pair, stored in zip(items, frame.get("clean_labels", []), strict=True):
+            if pair.clean_labels != list(stored):
+                raise InputError(
+                    "These pairs were made with another tokenizer: pass the model that made them."
+                )
+        return cls(items, vocabulary, protocol, **labels)
+
+    def retokenize(self, model: Any) -> "Pairs":
+        """The same texts under another model's tokenizer."""
+        builder = PairBuilder(model, self.protocol)
+        if builder.vocabulary.fingerprint == self.vocabulary.fingerprint:
+            return Pairs(
+                self.items, self.vocabulary, self.protocol, self.perturbation, self.rate, self.excluded
+            )
+        builder.excluded.update(self.excluded)
+        for pair in self:
+            old, new = builder.vocabulary.encode([pair.clean_text, pair.perturbed_text])
+            known = pair.unit == "character" and pair.protocol == "aligned"
+            spans = pair.spans if known else diff(old.text, new.text)
+            builder.add_texts(pair.sample, old, new, spans, pair.achieved_rate)
+        return builder.build(self.perturbation, self.rate).announced()
+
+
+class PairBuilder:
+    """Collects pairs under one protocol, and the reason for each sample that cannot make one."""
+
+    def __init__(self, model: Any, protocol: str) -> None:
+        check_choice("protocol", protocol, PROTOCOLS)
+        self.protocol = protocol
+        self.tokenization = Tokenization.of(model, protocol)
+        self.vocabulary = self.tokenization.vocabulary
+        self.bos = len(self.tokenization.prefix)
+        self.items: list[Pair] = []
+        self.excluded: dict[int, str] = {}
+
+    def with_bos(self, ids: Int[np.ndarray, " pos"]) -> Int[np.ndarray, " more"]:
+        return np.concatenate([np.array(self.tokenization.prefix, dtype=np.int64), ids])
+
+    def usable(self, sample: int, *lengths: int) -> bool:
+        """Whether sequences of these lengths can be run and scored. If not, the sample is excluded."""
+        if min(lengths) < 2:
+            self.excluded[sample] = "empty, or too short to predict a token"
+        elif max(lengths) > self.tokenization.context:
+            self.excluded[sample] = f"outgrows the model's context of {self.tokenization.context} tokens"
+        return sample not in self.excluded
+
+    def add_texts(
+        self, sample: int, old: Encoded, new: Encoded, spans: Edits, rate: float, cut: int | None = None
+    ) -> None:
+        """Add a pair of texts with known edits, each side cut to `cut` tokens."""
+        whole = old.ends, new.ends, spans
+        if cut is not None:
+            old, new = (side.cut(cut, self.protocol == "aligned") for side in (old, new))
+            spans = spans[(spans[:, 1] <= len(old.text)) & (spans[:, 3] <= len(new.text))]
+        clean, perturbed = self.with_bos(old.ids), self.with_bos(new.ids)
+        if not self.usable(sample, len(clean), len(perturbed)):
+            return
+        rows = by_index(len(clean), len(perturbed)) if self.protocol == "paper" else align(*whole, self.bos)
+        if cut is not None:
+            rows = rows[(rows[:, 0] < len(clean)) & (rows[:, 1] < len(perturbed))]
+        self._add(sample, (old.text, new.text), (clean, perturbed, rows), spans, "character", rate)
+
+    def add_own(
+        self, clean: list[str], perturbed: list[str], max_tokens: int | None, first_sample: int = 0
+    ) -> None:
+        """Add the user's own texts, whose edits are found by a diff."""
+        _check_counts(clean, perturbed)
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens)
+        room = self.tokenization.room
+        sides = zip(self.vocabulary.encode(clean), self.vocabulary.encode(perturbed), strict=True)
+        for sample, (old, new) in enumerate(sides, first_sample):
+            longest = max(len(old.ids), len(new.ids))
+            if min(longest, max_tokens or longest) > room:
+                raise InputError(
+                    f"Pair {sample} has {longest} tokens and the model has room for {room}: "
+                    f"shorten it, or cut it with max_tokens={room}."
+                )
+            spans = diff(old.text, new.text)
+            self.add_texts(sample, old, new, spans, edited_share(spans, old.text), max_tokens)
+
+    def add_tokens(
+        self, sample: int, clean: Int[np.ndarray, " clean"], perturbed: Int[np.ndarray, " perturbed"]
+    ) -> None:
+        """Add a pair of whole id sequences, aligned by index."""
+        if not self.usable(sample, len(clean), len(perturbed)):
+            return
+        rows = by_index(len(clean), len(perturbed))
+        n, bos = len(rows), int(clean[0] == perturbed[0] == self.vocabulary.bos)
+        changed = np.flatnonzero(clean[:n] != perturbed[:n])
+        spans = single_edits(changed)
+        if len(clean) != len(perturbed):
+            spans = np.vstack([spans, [n, len(clean), n, len(perturbed)]])
+        old, new = (self.vocabulary.decode(ids[bos:].tolist()) for ids in (clean, perturbed))
+        self._add(sample, (old, new), (clean, perturbed, rows), spans, "token", len(changed) / (n - bos))
+
+    def _add(
+        self,
+        sample: int,
+        texts: tuple[str, str],
+        arrays: Iterable[np.ndarray],
+        spans: Edits,
+        unit: str,
+        rate: float,
+    ) -> None:
+        old, new, rows = map(torch.from_numpy, arrays)
+        self.items.append(
+            Pair(sample, *texts, old, new, rows, spans, unit, rate, self.protocol, self.vocabulary)
+        )
+
+    def build(self, perturbation: str = "custom", rate: float = float("nan")) -> Pairs:
+        excluded = dict(sorted(self.excluded.items()))
+        return Pairs(tuple(self.items), self.vocabulary, self.protocol, perturbation, float(rate), excluded)
+
+
+def edited_share(spans: Edits, clean: str) -> float:
+    """Characters edited, counting the longer side of each edit, per clean character."""
+    return float((spans[:, 1::2] - spans[:, ::2]).max(1).sum() / max(1, len(clean)))
+
+
+def _check_counts(clean: Sequence[Any], perturbed: Sequence[Any]) -> None:
+    if len(clean) != len(perturbed):
+        raise InputError(
+            f"There are {len(clean)} clean and {len(perturbed)} perturbed items: give one of each."
+        )
+
+
+def _id_rows(ids: Any, builder: PairBuilder) -> list[Int[np.ndarray, " pos"]]:
+    """One sequence of ids, or a batch of them, as checked arrays."""
+    rows = [np.array(row.tolist() if isinstance(row, Tensor) else row) for row in ids]
+    if rows and rows[0].ndim == 0:
+        rows = [np.array(rows)]
+    size, context = builder.vocabulary.size, builder.tokenization.context
+    for sample, row in enumerate(rows):
+        if row.ndim != 1 or (row.size and (row.dtype.kind not in "iu" or row.min() < 0 or row.max() >= size)):
+            raise InputError(f"Sequence {sample} is not a list of token ids from 0 to {size - 1}.")
+        if len(row) > context:
+            raise InputError(f"Sequence {sample} has {len(row)} tokens: the model's context is {context}.")
+    return [row.astype(np.int64) for row in rows]

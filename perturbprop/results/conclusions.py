@@ -1,0 +1,247 @@
+"""What the three levels say together: signatures, convergence, and what holds across models."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from perturbprop.errors import InputError
+from perturbprop.maths.classifier import held_out_hits
+from perturbprop.maths.stats import spearman
+from perturbprop.results.figures import curves, heatmaps
+from perturbprop.results.table import CONDITION, Table, describe, split, spread, stacked
+
+ATTACK, CONTROL = "hotflip", "hotflip_control"
+GROUP_SIZE = 8
+BEHAVIOR_METRICS = [
+    "nll_delta",
+    "bits_per_byte_delta",
+    "untouched_nll_delta",
+    "divergence",
+    "generation_divergence",
+    "kl",
+]
+_GROUPED = "dimension_shift"
+
+
+def disruption(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """Every metric as one number per passage, or per group, that grows with the disruption.
+
+    `cka_drop` is 1 - CKA, and the two shifts are absolute deltas, each averaged over layers or heads.
+    """
+    parts = []
+
+    def add(level: str, metric: str, frame: pd.DataFrame, values: pd.Series, unit: str = "sample") -> None:
+        keys = [frame[name] for name in CONDITION] + [frame[unit].rename("unit")]
+        means = values.groupby(keys, dropna=False, sort=False).mean().dropna()
+        parts.append(means.reset_index(name="value").assign(level=level, metric=metric))
+
+    if (rows := frames.get("behavior")) is not None:
+        for metric in BEHAVIOR_METRICS:
+            add("behavior", metric, rows, rows[metric])
+    if (rows := frames.get("geometry")) is not None:
+        add("geometry", "cka_drop", rows, 1 - rows["cka"])
+    if (rows := frames.get("dimension")) is not None:
+        add("geometry", _GROUPED, rows, rows["id_delta"].abs(), unit="group")
+    if (rows := frames.get("attention")) is not None:
+        add("attention", "entropy_shift", rows, rows["entropy_delta"].abs())
+    columns = [*CONDITION, "level", "metric", "unit", "value"]
+    return stacked(parts)[columns] if parts else pd.DataFrame(columns=columns)
+
+
+class Disruption(Table):
+    """The rows of `disruption`. All are deltas from a model's own clean run, so models can be compared."""
+
+    def summary(self) -> pd.DataFrame:
+        parts = []
+        for labels, rows in split(self.frame, ["model", "level", "metric"]):
+            cells, values = spread(rows, ["perturbation", "rate"], "value", "unit")
+            parts.append(cells.assign(**labels, **describe(values, labels["metric"] == _GROUPED)))
+        return stacked(parts)
+
+    def plot(self) -> Figure:
+        return curves.dose_response(self.summary())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Signatures(Disruption):
+    """Each perturbation's profile over all metrics."""
+
+    frames: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+
+    def summary(self) -> pd.DataFrame:
+        """`relative` is the mean as a share of the largest among the perturbations at that rate."""
+        summary = super().summary()
+        largest = (
+            summary["mean"].abs().groupby([summary[k] for k in ("model", "rate", "metric")], dropna=False)
+        )
+        return summary.assign(relative=summary["mean"] / largest.transform("max"))
+
+    def plot(self) -> Figure:
+        return heatmaps.signatures(self.summary())
+
+    def separability(self) -> pd.DataFrame:
+        """How often a passage's perturbation is recognised, when its group of 8 is held out.
+
+        The features are the behavior metrics, then also CKA and the mean entropy delta of each layer.
+        `gain` is the paired difference between the two. Needs two perturbations and two groups.
+        """
+        index = [*CONDITION, "sample"]
+        if "behavior" not in self.frames:
+            return pd.DataFrame()
+        behavior = self.frames["behavior"].dropna(subset="rate").set_index(index)[BEHAVIOR_METRICS]
+        deeper = [
+            self.frames[name].groupby([*index, "layer"])[metric].mean().unstack().add_prefix(metric)
+            for name, metric in (("geometry", "cka"), ("attention", "entropy_delta"))
+            if len(self.frames.get(name, ()))
+        ]
+        features = behavior.join(deeper).reset_index() if deeper else behavior.reset_index()
+        parts = []
+        for labels, rows in split(
+            features[~features["perturbation"].isin([ATTACK, CONTROL])], ["model", "rate"]
+        ):
+            classes, folds = (
+                pd.factorize(rows["perturbation"])[0],
+                rows["sample"].to_numpy() // GROUP_SIZE % 10,
+            )
+            if classes.max() < 1 or len(set(folds)) < 2:
+                continue
+            hits = [
+                pd.Series(held_out_hits(x.to_numpy(float), classes, folds))
+                .groupby(rows["sample"].to_numpy())
+                .mean()
+                for x in (rows[BEHAVIOR_METRICS], rows.drop(columns=index))
+            ]
+            accuracy = describe(np.stack([*hits, hits[1] - hits[0]], axis=1))
+            del accuracy["median"]
+            names = ["behavior", "all levels", "gain"]
+            parts.append(
+                pd.DataFrame({**labels, "features": names, **accuracy, "chance": 1 / (classes.max() + 1)})
+            )
+        return stacked(parts)
+
+
+class Convergence(Disruption):
+    """For any two conditions, which one each metric finds more disruptive."""
+
+    def summary(self) -> pd.DataFrame:
+        """Paired differences, first minus second. `verdict` is `first`, `second`, or `unclear` if the interval holds 0."""
+        parts = []
+        for labels, rows in split(self.frame, ["model", "level", "metric"]):
+            cells, values = spread(rows, ["perturbation", "rate"], "value", "unit")
+            if len(cells) < 2:
+                continue
+            first, second = np.array(list(combinations(range(len(cells)), 2))).T
+            names = {
+                f"{which}{suffix}": cells[column].to_numpy()[index]
+                for which, index in (("first", first), ("second", second))
+                for column, suffix in (("perturbation", ""), ("rate", "_rate"))
+            }
+            found = describe(values[:, first] - values[:, second], labels["metric"] == _GROUPED)
+            verdict = np.select([found["ci_low"] > 0, found["ci_high"] < 0], ["first", "second"], "unclear")
+            parts.append(
+                pd.DataFrame({"model": labels["model"], **names, **labels, **found, "verdict": verdict})
+            )
+        if not parts:
+            raise InputError(
+                "Convergence compares conditions, and there is only one: add a perturbation or a rate."
+            )
+        return stacked(parts)
+
+    def misleading(self) -> pd.DataFrame:
+        """Cases where one metric alone would mislead: it is clear, and more than half of all say the opposite."""
+        summary = self.summary()
+        keys = [summary[name] for name in ("model", "first", "first_rate", "second", "second_rate")]
+        votes = {
+            side: (summary["verdict"] == side).groupby(keys, dropna=False) for side in ("first", "second")
+        }
+        against = np.where(
+            summary["verdict"] == "first", votes["second"].transform("sum"), votes["first"].transform("sum")
+        )
+        summary = summary.assign(against=against, of=votes["first"].transform("size"))
+        return summary[
+            (summary["verdict"] != "unclear") & (2 * summary["against"] > summary["of"])
+        ].reset_index(drop=True)
+
+    def rank_agreement(self) -> pd.DataFrame:
+        """Spearman correlation between each two metrics, over the conditions' means."""
+        rows = []
+        for labels, own in split(self.frame, ["model"]):
+            means = (
+                own.groupby(["metric", "perturbation", "rate"], dropna=False, sort=False)["value"]
+                .mean()
+                .unstack(0, sort=False)
+            )
+            table = means.corr("spearman").rename_axis(index="metric", columns="other")
+            rows.append(table.stack().reset_index(name="spearman").assign(**labels, conditions=len(means)))
+        return stacked(rows)
+
+    def plot(self) -> Figure:
+        return heatmaps.rank_agreement(self.rank_agreement())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AcrossModels(Disruption):
+    """Deltas from each model's own baseline, side by side."""
+
+    frames: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    families: Mapping[str, str] = field(default_factory=dict)
+
+    def by_depth(self) -> pd.DataFrame:
+        """CKA and the dimension delta on relative depth, (layer + 1) / layers."""
+        parts = []
+        for name, metric, unit in (("geometry", "cka", "sample"), ("dimension", "id_delta", "group")):
+            for condition, rows in (
+                split(self.frames[name], CONDITION) if len(self.frames.get(name, ())) else ()
+            ):
+                cells, values = spread(rows, ["layer"], metric, unit)
+                depth = (cells["layer"] + 1) / len(cells)
+                parts.append(
+                    cells.assign(**condition, depth=depth, metric=metric, **describe(values, unit == "group"))
+                )
+        return stacked(parts)
+
+    def consistency(self) -> pd.DataFrame:
+        """Whether each metric puts the perturbations in the same order in different models.
+
+        `scale` is the lowest Spearman correlation between two models of one architecture, and `family` between
+        two of different ones. An order holds at 0.8 or more.
+        """
+        rows = []
+        for labels, own in split(
+            self.frame[~self.frame["perturbation"].isin([ATTACK, CONTROL])], ["rate", "metric"]
+        ):
+            means = own.pivot_table("value", "perturbation", "model").dropna()
+            if min(means.shape) < 2:
+                continue
+            found: dict[str, list[float]] = {"scale": [], "family": []}
+            for a, b in combinations(means, 2):
+                kind = "scale" if self.families.get(a, a) == self.families.get(b, b) else "family"
+                found[kind].append(float(spearman(means[a].to_numpy(), means[b].to_numpy())))
+            lowest = {kind: min(values, default=np.nan) for kind, values in found.items()}
+            holds = {
+                f"holds_across_{kind}": None if np.isnan(value) else value >= 0.8
+                for kind, value in lowest.items()
+            }
+            extremes = {"most": means.idxmax(), "least": means.idxmin()}
+            rows.append(
+                labels
+                | lowest
+                | holds
+                | {f"{k}_disruptive": ", ".join(sorted(set(v))) for k, v in extremes.items()}
+            )
+        return pd.DataFrame(rows)
+
+    def plot(self, metric: str = "cka", rate: float | None = None) -> Figure:
+        """One panel per perturbation, at `rate` or the middle one, with the models on relative depth."""
+        rows = self.by_depth()
+        if rows.empty:
+            return super().plot()
+        rates = sorted(rows["rate"].dropna().unique())
+        rate = rates[len(rates) // 2] if rate is None and rates else rate
+        return curves.by_depth(
+            rows[(rows["metric"] == metric) & (rows["rate"].isna() | (rows["rate"] == rate))]
+        )

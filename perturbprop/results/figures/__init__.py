@@ -1,0 +1,1 @@
+"""Plotly figures drawn from summary tables. They are returned, never shown."""

@@ -1,0 +1,236 @@
+"""Per-head heatmaps, and the other grids that are drawn the same way."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from jaxtyping import Float
+
+from perturbprop.errors import InputError
+from perturbprop.results.figures import style
+from perturbprop.results.figures.style import plain
+
+_MARKS = {
+    "significant": ("circle", "significant (5% false discovery)"),
+    "estimated": ("line-ne", "estimated"),
+}
+
+
+def as_matrix(values: Any) -> Float[np.ndarray, "layer head"]:
+    values = values.detach().cpu().float() if hasattr(values, "detach") else values
+    try:
+        matrix = np.asarray(values, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"Expected a [layer, head] tensor of numbers, not {type(values).__name__}."
+        ) from error
+    if matrix.ndim != 2 or not matrix.size:
+        raise InputError(
+            f"Expected a [layer, head] tensor, not shape {list(matrix.shape)}: give a dict for several."
+        )
+    return matrix
+
+
+def plot_heads(
+    values: Any, *, title: str | None = None, label: str = "value", signed: bool | None = None
+) -> go.Figure:
+    """A layer-by-head heatmap of a per-head result or a [layer, head] tensor. A dict of tensors shares one scale.
+
+    The scale is centred on zero if `signed`, which by default means that some value is negative.
+    """
+    if hasattr(values, "summary"):
+        figure = getattr(values, "attention", values).plot()
+        return figure if title is None else figure.update_layout(title_text=plain(title))
+    frames = {}
+    for name, one in (values if isinstance(values, Mapping) else {"": values}).items():
+        matrix = as_matrix(one)
+        layer, head = np.indices(matrix.shape).reshape(2, -1)
+        frames[plain(name)] = pd.DataFrame({"layer": layer, "head": head, "value": matrix.ravel()})
+    negative = any((frame["value"] < 0).any() for frame in frames.values())
+    return grids(frames, "value", plain(title or ""), plain(label), negative if signed is None else signed)
+
+
+def of_summary(summary: pd.DataFrame, value: str, metric: str, signed: bool) -> go.Figure:
+    keys = ["model", "perturbation", "rate", *(["metric"] if metric == "score" else [])]
+    heading, frames = style.facets(summary, keys)
+    return grids(frames, value, heading, style.title_of(metric), signed)
+
+
+def of_sweep(summary: pd.DataFrame, value: str) -> go.Figure:
+    """Layers by heads, by positions, or by component, whichever the sweep went over."""
+    keys, across = ["model", "perturbation", "rate", "metric"], {}
+    heads = summary["component"] == "head"
+    if summary["position"].notna().any():
+        names = summary["component"].where(~heads, "head " + summary["head"].astype(str))
+        heading, frames = style.facets(summary.assign(component=names), [*keys, "component"])
+        across = dict.fromkeys(frames, "position")
+    else:
+        heading, frames = style.facets(
+            summary.assign(kind=np.where(heads, "heads", "layers")), [*keys, "kind"]
+        )
+        across = {
+            name: "head" if rows["kind"].iloc[0] == "heads" else "component" for name, rows in frames.items()
+        }
+    return grids(frames, value, heading, style.title_of(value), signed=True, across=across)
+
+
+def signatures(summary: pd.DataFrame) -> go.Figure:
+    heading, frames = style.facets(style.in_order(summary), ["model", "rate"])
+    label, across = "Share of the largest effect", dict.fromkeys(frames, "perturbation")
+    return grids(
+        frames, "relative", heading, label, bool((summary["relative"] < 0).any()), across, down="metric"
+    )
+
+
+def rank_agreement(table: pd.DataFrame) -> go.Figure:
+    heading, frames = style.facets(table, ["model"])
+    return grids(
+        frames,
+        "spearman",
+        heading,
+        "Spearman over conditions",
+        True,
+        dict.fromkeys(frames, "other"),
+        "metric",
+    )
+
+
+def grids(
+    frames: Mapping[str, pd.DataFrame],
+    value: str,
+    heading: str,
+    label: str,
+    signed: bool,
+    across: Mapping[str, str] | None = None,
+    down: str = "layer",
+) -> go.Figure:
+    """One heatmap per frame, on one colour scale. `across` names each frame's horizontal axis, by default `head`."""
+    axes = {name: (across or {}).get(name, "head") for name in frames}
+    tallest = max(rows[down].nunique() for rows in frames.values())
+    widest = max(rows[axes[name]].nunique() for name, rows in frames.items())
+    named = down != "layer"
+    columns = 1 if widest > 40 else 2 if widest > 17 or len(frames) == 4 else 3
+    height = max(150, tallest * float(np.clip(300 / tallest, 13, 26)))
+    figure, places = style.panels(
+        list(frames),
+        heading,
+        columns,
+        height,
+        **({"shared_yaxes": True, "horizontal_spacing": 0.03} if named else {}),
+    )
+    marked: set[str] = set()
+    for (name, rows), place in zip(frames.items(), places, strict=True):
+        (y, y_axis), (x, x_axis) = _axis(rows[down]), _axis(rows[axes[name]])
+        figure.add_trace(_heatmap(rows, value, [down, axes[name]], y, x), **place)
+        estimated = ~rows["exact"] if "exact" in rows else None
+        for mark, chosen in (("estimated", estimated), ("significant", rows.get("significant"))):
+            if chosen is not None and chosen.any():
+                figure.add_trace(
+                    _marks(mark, x[chosen.to_numpy(bool)], y[chosen.to_numpy(bool)], mark not in marked),
+                    **place,
+                )
+                marked.add(mark)
+        figure.update_xaxes(x_axis, **place)
+        figure.update_yaxes(y_axis | {"range": y_axis["range"][::-1]}, **place)
+    values = np.concatenate([rows[value].to_numpy(float) for rows in frames.values()])
+    limit = float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1
+    if len(frames) == 1 and widest <= 40:
+        figure.update_layout(width=max(480, widest * (40 if named else 26) + (380 if named else 230)))
+    return figure.update_layout(
+        coloraxis=colour_axis(label, limit, signed, height),
+        plot_bgcolor="#d9d9d9",  # what shows through where a value is missing
+        legend={
+            "orientation": "h",
+            "x": 1,
+            "xanchor": "right",
+            "y": 1 - 30 / figure.layout.height,
+            "yref": "container",
+            "yanchor": "top",
+        },
+    )
+
+
+def colour_axis(label: str, limit: float, signed: bool, height: float) -> dict[str, Any]:
+    bar = {
+        "title": {"text": label, "side": "right"},
+        "thickness": 14,
+        "lenmode": "pixels",
+        "len": min(320, max(220, height)),
+    }
+    return {
+        "colorscale": style.SIGNED_SCALE if signed else style.POSITIVE_SCALE,
+        "cmin": -limit if signed else 0,
+        "cmax": limit,
+        "colorbar": bar | {"y": 1, "yanchor": "top"},
+    }
+
+
+def _axis(labels: pd.Series) -> tuple[np.ndarray, dict[str, Any]]:
+    """Each row's coordinate, and the axis that shows them."""
+    axis: dict[str, Any] = {"showgrid": False, "zeroline": False}
+    if pd.api.types.is_numeric_dtype(labels):
+        at = labels.to_numpy(int)
+        span = at.max() - at.min() + 1
+        axis |= {
+            "title": str(labels.name).capitalize(),
+            "tickangle": 0,
+            "dtick": 1 if span <= 14 else 2 if span <= 50 else 10,
+        }
+    else:
+        at, names = pd.factorize(labels)
+        axis |= {"tickvals": list(range(len(names))), "ticktext": [plain(name) for name in names]}
+    return at, axis | {"range": [at.min() - 0.5, at.max() + 0.5]}
+
+
+def _heatmap(rows: pd.DataFrame, value: str, keys: Sequence[str], y: np.ndarray, x: np.ndarray) -> go.Heatmap:
+    shape = (y.max() - y.min() + 1, x.max() - x.min() + 1)
+    z, text = np.full(shape, np.nan), np.full(shape, "", dtype=object)
+    z[y - y.min(), x - x.min()] = rows[value].to_numpy(float)
+    text[y - y.min(), x - x.min()] = [_hover(row, value, keys) for row in rows.to_dict("records")]
+    return go.Heatmap(
+        z=z,
+        x=np.arange(x.min(), x.max() + 1).tolist(),
+        y=np.arange(y.min(), y.max() + 1).tolist(),
+        text=text.tolist(),
+        coloraxis="coloraxis",
+        hovertemplate="%{text}<extra></extra>",
+    )
+
+
+def _hover(row: Mapping[str, Any], value: str, keys: Sequence[str]) -> str:
+    number = row.get("mean", row[value])
+    lines = [
+        ", ".join(f"{key} {plain(row[key])}" for key in keys),
+        "missing" if pd.isna(number) else f"{number:.3g}",
+    ]
+    if not pd.isna(row.get("ci_low")):
+        lines[1] += f" [{row['ci_low']:.3g}, {row['ci_high']:.3g}]"
+    notes = [
+        row.get("reason"),
+        "significant" if row.get("significant") else "",
+        "" if row.get("exact", True) else "estimated",
+    ]
+    return "<br>".join([*lines, *filter(None, notes)])
+
+
+def _marks(kind: str, x: np.ndarray, y: np.ndarray, in_legend: bool) -> go.Scatter:
+    symbol, name = _MARKS[kind]
+    dot = kind == "significant"
+    marker = {
+        "symbol": symbol,
+        "size": 4 if dot else 7,
+        "color": "#222",
+        "line": {"width": 0.7, "color": "white" if dot else "#777"},
+    }
+    return go.Scatter(
+        x=x,
+        y=y,
+        mode="markers",
+        marker=marker,
+        name=name,
+        legendgroup=kind,
+        showlegend=in_legend,
+        hoverinfo="skip",
+    )

@@ -1,0 +1,145 @@
+"""What all figures share: colours, axis titles with units, panels, and text that stays text."""
+
+import math
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+import pandas as pd
+from plotly.colors import hex_to_rgb
+from plotly.graph_objects import Figure, layout
+from plotly.subplots import make_subplots
+
+from perturbprop.inputs.display import visible
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = {
+    "char": "#D55E00",
+    "typo": "#E69F00",
+    "token": "#0072B2",
+    "shuffle": "#009E73",
+    "word": "#56B4E9",
+    "synonym": "#CC79A7",
+    "hotflip": "#000000",
+    "hotflip_control": "#999999",
+}
+OTHER_COLOURS = ("#332288", "#882255", "#999933", "#44AA99", "#AA4499", "#661100", "#6699CC", "#117733")
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+SIGNED_SCALE, POSITIVE_SCALE = "RdBu_r", "Blues"
+MARGIN = {"l": 70, "r": 30, "t": 80, "b": 60}
+GAP = 85  # pixels between rows of panels
+
+TITLES = {
+    "nll_clean": "Clean NLL (nats per token)",
+    "nll_perturbed": "Perturbed NLL (nats per token)",
+    "nll_delta": "NLL change (nats per token)",
+    "bits_per_byte_delta": "Code length change (bits per byte)",
+    "untouched_nll_delta": "Untouched NLL change (nats)",
+    "divergence": "Divergence (0 to 1)",
+    "generation_divergence": "Generation divergence (0 to 1)",
+    "kl": "KL from clean (nats)",
+    "cka": "CKA with clean (1 = same)",
+    "cka_drop": "1 − CKA (mean of layers)",
+    "cosine": "Cosine with clean (1 = same)",
+    "change": "1 − cosine",
+    "id_clean": "Clean dimension (TwoNN)",
+    "id_perturbed": "Perturbed dimension (TwoNN)",
+    "id_delta": "Dimension change (TwoNN)",
+    "dimension_shift": "Dimension shift (dimensions)",
+    "entropy_clean": "Clean entropy (0 to 1)",
+    "entropy_perturbed": "Perturbed entropy (0 to 1)",
+    "entropy_delta": "Entropy change (normalized)",
+    "entropy_shift": "Entropy shift (normalized)",
+    "recovery": "Recovery (fraction of gap)",
+    "effect": "Effect (metric's units)",
+    "score": "Score (0 to 1)",
+}
+_TEMPLATE = layout.Template(
+    layout={
+        "font": {"family": "system-ui, Helvetica, Arial, sans-serif", "size": 12, "color": "#222"},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        "hoverlabel": {"align": "left", "namelength": -1},
+        **{
+            axis: {
+                "gridcolor": "#eee",
+                "linecolor": "#999",
+                "zerolinecolor": "#bbb",
+                "automargin": True,
+                "title": {"standoff": 6},
+            }
+            for axis in ("xaxis", "yaxis")
+        },
+    }
+)
+
+
+def plain(text: object) -> str:
+    """Text that Plotly and MathJax will not read as markup, and that cannot reorder its neighbours."""
+    shown = escape(visible(str(text)), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
+    return f"\u2068{shown}\u2069" if re.search("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]", shown) else shown
+
+
+def title_of(metric: str) -> str:
+    return TITLES.get(metric) or plain(metric)
+
+
+def colour_of(perturbation: str) -> str:
+    return COLOURS.get(perturbation) or OTHER_COLOURS[zlib.crc32(perturbation.encode()) % len(OTHER_COLOURS)]
+
+
+def faded(colour: str, opacity: float = 0.18) -> str:
+    return "rgba({}, {}, {}, {})".format(*hex_to_rgb(colour), opacity)
+
+
+def name_of(labels: Mapping[str, Any]) -> str:
+    """Such as `typo 30%`."""
+    words = (
+        f"{value * 100:g}%" if key == "rate" else str(value)
+        for key, value in labels.items()
+        if not pd.isna(value)
+    )
+    return " ".join(words)
+
+
+def varying(frame: pd.DataFrame, keys: Sequence[str]) -> list[str]:
+    return [key for key in keys if key in frame and frame[key].nunique(dropna=False) > 1]
+
+
+def facets(frame: pd.DataFrame, keys: Sequence[str]) -> tuple[str, dict[str, pd.DataFrame]]:
+    """A name for what all rows share, and the rows of each panel under a name for what differs."""
+    differ = varying(frame, keys)
+    shared = name_of({key: frame[key].iloc[0] for key in keys if key in frame and key not in differ})
+    if not differ:
+        return plain(shared), {"": frame}
+    groups = frame.groupby(differ, dropna=False, sort=False)
+    return plain(shared), {plain(name_of(dict(zip(differ, key, strict=True)))): rows for key, rows in groups}
+
+
+def panels(
+    titles: Sequence[str], heading: str, columns: int = 3, height: float = 240, **options: Any
+) -> tuple[Figure, list[dict[str, int]]]:
+    """A grid of panels, each `height` pixels tall, and the place of each."""
+    columns = min(columns, len(titles))
+    rows = math.ceil(len(titles) / columns)
+    inner = rows * height + (rows - 1) * GAP
+    spacing = {"vertical_spacing": GAP / inner, "horizontal_spacing": 0.27 / max(3, columns)}
+    figure = make_subplots(rows, columns, subplot_titles=list(titles), **spacing | options)
+    figure.update_annotations(font_size=13)
+    figure.update_layout(
+        template=_TEMPLATE,
+        margin=MARGIN,
+        height=inner + MARGIN["t"] + MARGIN["b"],
+        title={"text": heading, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 14}, "font_size": 15},
+    )
+    return figure, [{"row": index // columns + 1, "col": index % columns + 1} for index in range(len(titles))]
+
+
+def in_order(frame: pd.DataFrame) -> pd.DataFrame:
+    """Rows with the perturbations in their usual order, whatever order they were computed in."""
+    if "perturbation" not in frame:
+        return frame
+    order = {name: index for index, name in enumerate(COLOURS)}
+    return frame.sort_values("perturbation", key=lambda names: names.map(order), kind="stable")

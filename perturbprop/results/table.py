@@ -1,0 +1,165 @@
+"""What every result has in common: tidy rows, a summary with intervals, a figure and a notebook display."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+
+from perturbprop.errors import InputError, check_choice
+from perturbprop.inputs.display import as_html
+from perturbprop.maths import stats
+from perturbprop.results.files import save_table
+
+CONDITION = ["model", "perturbation", "rate"]
+
+
+def split(frame: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+    """The rows of each value of the keys, in order of appearance. A missing key, such as own pairs' rate, is a value."""
+    for values, rows in frame.groupby(list(keys), dropna=False, sort=False):
+        yield dict(zip(keys, values, strict=True)), rows
+
+
+def matching(frame: pd.DataFrame, wanted: Mapping[str, Any]) -> pd.DataFrame:
+    """Rows whose columns hold the wanted value, or one of a list of values."""
+    for name, value in wanted.items():
+        frame = frame[frame[name].isin(value if isinstance(value, list | tuple | range) else [value])]
+    return frame
+
+
+def spread(
+    frame: pd.DataFrame, cells: Sequence[str], column: str, unit: str = "sample"
+) -> tuple[pd.DataFrame, Float[np.ndarray, "unit cell"]]:
+    """The distinct cells, sorted, and a matrix of one column's values. Absent rows are NaN."""
+    index = (
+        frame.groupby(list(cells), dropna=False).ngroup().to_numpy() if cells else np.zeros(len(frame), int)
+    )
+    units, first = pd.factorize(frame[unit], sort=True)[0], np.unique(index, return_index=True)[1]
+    values = np.full((units.max() + 1, len(first)), np.nan)
+    values[units, index] = frame[column].to_numpy(float)
+    return frame[list(cells)].iloc[first].reset_index(drop=True), values
+
+
+def describe(values: Float[np.ndarray, "unit cell"], groups: bool = False) -> dict[str, np.ndarray]:
+    """Each cell's mean with its 95% interval. `groups` are few, and get Student intervals."""
+    low, high = stats.t_interval(values) if groups else stats.mean_interval(values)
+    with stats.quiet():
+        mean, median = np.nanmean(values, 0), np.nanmedian(values, 0)
+    return {"mean": mean, "ci_low": low, "ci_high": high, "median": median, "n": (~np.isnan(values)).sum(0)}
+
+
+def significance(values: Float[np.ndarray, "unit cell"]) -> dict[str, np.ndarray]:
+    """A t-test of each cell's mean against zero, with false discovery over the cells held to 5%."""
+    p_values = stats.t_test(values)
+    q_values = stats.false_discovery(p_values)
+    return {"p_value": p_values, "q_value": q_values, "significant": q_values <= 0.05}
+
+
+def stacked(parts: Sequence[pd.DataFrame], first: Sequence[str] = CONDITION) -> pd.DataFrame:
+    """The parts as one table, with the columns `first` in front."""
+    frame = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
+    return frame[[*(name for name in first if name in frame), *(name for name in frame if name not in first)]]
+
+
+def table_html(frame: pd.DataFrame, most: int = 20) -> str:
+    def cell(value: Any) -> str:
+        if pd.isna(value):
+            return ""
+        return f"{value:.3g}" if isinstance(value, float) else as_html(str(value))
+
+    head = "".join(f"<th>{as_html(str(name))}</th>" for name in frame)
+    rows = frame.head(most).itertuples(index=False)
+    body = "".join(f"<tr>{''.join(f'<td>{cell(value)}</td>' for value in row)}</tr>" for row in rows)
+    more = f"<p>{len(frame) - most} more rows</p>" if len(frame) > most else ""
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{more}"
+
+
+class Result(ABC):
+    info: Mapping[str, Any]
+
+    @abstractmethod
+    def to_frame(self) -> pd.DataFrame:
+        """Tidy rows."""
+
+    @abstractmethod
+    def summary(self) -> pd.DataFrame:
+        """Means, with 95% intervals in `ci_low` and `ci_high`."""
+
+    @abstractmethod
+    def plot(self) -> Figure:
+        """A Plotly figure, not yet shown."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_frame()` as .csv, .parquet or .jsonl."""
+        save_table(self.to_frame(), path)
+
+    def highlights(self) -> pd.DataFrame:
+        """The rows that the display shows, most telling first."""
+        return self.summary()
+
+    def _heading(self) -> str:
+        return f"{type(self).__name__}: " + ", ".join(f"{k} {v}" for k, v in self.info.items() if v)
+
+    def __repr__(self) -> str:
+        return f"{self._heading()}\n{self.highlights().to_string(index=False, max_rows=20)}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{as_html(self._heading())}</p>{table_html(self.highlights())}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table(Result):
+    """Rows from one or more conditions. `info` says how they were computed."""
+
+    frame: pd.DataFrame
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.frame.copy()
+
+    def select(self, **wanted: Any) -> Self:
+        """The rows whose columns hold these values, as in `select(perturbation="typo", rate=[0.3, 0.5])`."""
+        for name in wanted:
+            check_choice("column", name, list(self.frame))
+        rows = matching(self.frame, wanted)
+        if rows.empty:
+            raise InputError(f"No row has {wanted}: see .to_frame() for what there is.")
+        return replace(self, frame=rows.reset_index(drop=True))
+
+
+class Measurements(Table):
+    """A table with one row per unit and cell, and one column per metric."""
+
+    unit: ClassVar[str] = "sample"
+    cells: ClassVar[Sequence[str]] = ()
+    headline: ClassVar[Sequence[str]]  # what `summary` gives unless asked for other metrics
+    tested: ClassVar[bool] = False
+
+    def summary(self, metric: str | Sequence[str] | None = None) -> pd.DataFrame:
+        """Each metric's mean per condition and cell. `n` counts the values that are not missing."""
+        metrics = (
+            [metric] if isinstance(metric, str) else metric or [m for m in self.headline if self._has(m)]
+        )
+        for name in metrics:
+            check_choice("metric", name, list(self.frame.select_dtypes("number")))
+        parts = []
+        for condition, rows in split(self.frame, CONDITION):
+            for name in metrics or self.headline:
+                cells, values = spread(rows, self.cells, name, self.unit)
+                tests = significance(values) if self.tested and name.endswith("_delta") else {}
+                parts.append(
+                    cells.assign(**condition, metric=name, **describe(values, self.unit == "group"), **tests)
+                )
+        return stacked(parts)
+
+    def _has(self, metric: str) -> bool:
+        return bool(self.frame[metric].notna().any())
+
+
+def largest_first(summary: pd.DataFrame, column: str) -> pd.DataFrame:
+    return summary.sort_values(column, key=abs, ascending=False, kind="stable")
