@@ -104,8 +104,9 @@ class _Comparer:
         pairs = [pair for own in members for pair in own.values()]
         if not pairs:
             return []
+        measured: dict[Any, Any] = {}
         clouds = {
-            index: Cloud(samples[0] // GROUP_SIZE, list(own.values()))
+            index: Cloud(samples[0] // GROUP_SIZE, list(own.values()), measured)
             for index, own in enumerate(members)
             if own and pooled and self.residuals
         }
@@ -159,17 +160,10 @@ class _Comparer:
             if "attention" in self.levels:
                 found.append(("attention", measure_attention(pair, old, new, self.engine.n_layers)))
             if self.residuals:
-                before = self.residuals.states(old, pair.compared[:, 0])
-                after = self.residuals.states(new, pair.compared[:, 1])
-                found.extend(
-                    zip(
-                        ("geometry", "propagation"),
-                        self.residuals.measure(pair, old, before, after),
-                        strict=True,
-                    )
-                )
+                geometry, propagation = self.residuals.measure(pair, old, new)
+                found += [("geometry", geometry), ("propagation", propagation)]
                 if cloud:
-                    cloud.add(pair, before, after)
+                    cloud.add(pair, (old, new), self.residuals)
         return found
 
 

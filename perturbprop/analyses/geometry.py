@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -38,9 +39,13 @@ class Residuals:
         if protocol == "paper":
             self.names[-1] = FINAL_NORM
         self._unrelated: Run | None = None
+        self._known: WeakKeyDictionary[Run, Any] = WeakKeyDictionary()
 
     def states(self, run: Run, positions: Int[Tensor, " pos"]) -> States:
-        return torch.stack([run.activations[name] for name in self.names])[:, positions].float()
+        rows: Any = positions
+        if len(positions) and int(positions[-1] - positions[0]) == len(positions) - 1:
+            rows = slice(int(positions[0]), int(positions[-1]) + 1)
+        return torch.stack([run.activations[name][rows] for name in self.names]).float()
 
     @cached_property
     def _unrelated_tokens(self) -> Int[Tensor, " pos"]:
@@ -56,24 +61,41 @@ class Residuals:
             self._unrelated = self.engine.run([self._unrelated_tokens[: needed + needed // 8]], self.names)[0]
         return self.states(self._unrelated, positions)
 
-    def kept(self, pair: Pair, clean: Run, compared: States) -> Float[Tensor, "layer 1 d_model"]:
+    def kept(self, pair: Pair, clean: Run) -> Float[Tensor, "layer 1 d_model"]:
         """Dimensions to keep. Too few compared positions cannot rank them, so the whole clean side then does."""
         few = len(pair.compared) < FEWEST_POSITIONS
-        return kept_dimensions(
-            self.states(clean, torch.arange(1, len(clean.tokens))) if few else compared, self.drop
-        )
+        positions = torch.arange(1, len(clean.tokens)) if few else pair.compared[:, 0]
+        return kept_dimensions(self.states(clean, positions), self.drop)
 
-    def measure(self, pair: Pair, clean: Run, before: States, after: States) -> tuple[Block, Block]:
-        """The pair's `geometry` and `propagation` rows, from both sides' states at the compared positions."""
-        layers, kept = np.arange(len(before)), self.kept(pair, clean, before)
-        before, after = before * kept, after * kept
-        cka = floor = torch.full((len(layers),), math.nan)
-        reason = f"CKA needs {FEWEST_POSITIONS} compared positions"
-        if len(pair.compared) >= FEWEST_POSITIONS:
-            debiased, unrelated = self.protocol == "aligned", self.unrelated(pair.compared[:, 1]).mul_(kept)
-            gram = centred_gram(before, debiased)
-            cka, floor = (gram_alignment(gram, centred_gram(side, debiased)) for side in (after, unrelated))
-            reason = "a layer does not vary over the positions" if cka.isnan().any() else ""
+    def _cka(self, gram: Tensor | None, other: States) -> Float[Tensor, " layer"]:
+        if gram is None:
+            return torch.full((len(other),), math.nan, dtype=torch.float64)
+        return gram_alignment(gram, centred_gram(other, self.protocol == "aligned"))
+
+    def _clean_side(self, pair: Pair, clean: Run) -> tuple[Tensor, States, Tensor | None, Tensor]:
+        """The kept dimensions, the states in them, their Gram matrices and the floor.
+
+        The next condition often compares the same positions, so the last answer is kept while the run lives.
+        """
+        positions, known = self._known.get(clean, (None, None))
+        if positions is None or not torch.equal(positions, pair.compared):
+            kept = self.kept(pair, clean)
+            before, gram = self.states(clean, pair.compared[:, 0]).mul_(kept), None
+            unrelated = before
+            if len(pair.compared) >= FEWEST_POSITIONS:
+                gram = centred_gram(before, self.protocol == "aligned")
+                unrelated = self.unrelated(pair.compared[:, 1]).mul_(kept)
+            known = kept, before, gram, self._cka(gram, unrelated)
+            self._known[clean] = pair.compared, known
+        return known
+
+    def measure(self, pair: Pair, clean: Run, perturbed: Run) -> tuple[Block, Block]:
+        """The pair's `geometry` and `propagation` rows."""
+        kept, before, gram, floor = self._clean_side(pair, clean)
+        layers, after = np.arange(len(before)), self.states(perturbed, pair.compared[:, 1]).mul_(kept)
+        cka = self._cka(gram, after)
+        reason = "a layer does not vary over the positions" if cka.isnan().any() else ""
+        reason = f"CKA needs {FEWEST_POSITIONS} compared positions" if gram is None else reason
         cosines = cosine(before, after).cpu()
         geometry = block(
             sample=pair.sample, layer=layers, cka=cka, cka_floor=floor, cosine=cosines.mean(-1), reason=reason
@@ -86,49 +108,69 @@ class Residuals:
 
 
 class Cloud:
-    """The seeded points of one group of passages. They are chosen from the tokens, before anything is run."""
+    """The seeded points of one group of passages. They are chosen from the tokens, before anything is run.
 
-    def __init__(self, group: int, pairs: Sequence[Pair]) -> None:
-        self.group, self.points = group, dict[int, tuple[States, States]]()
-        fresh = []
+    The conditions of a group share `measured`, so that a cloud of the same states is measured once.
+    """
+
+    def __init__(
+        self, group: int, pairs: Sequence[Pair], measured: dict[Any, Float[np.ndarray, " layer"]]
+    ) -> None:
+        self.group, self.measured = group, measured
+        fresh: list[tuple[int, int, int]] = []
         for index, pair in enumerate(pairs):
             # A state depends only on the tokens so far, so a repeated prefix is a repeated point.
-            clean = max((common_prefix(pair.clean_tokens, p.clean_tokens) for p in pairs[:index]), default=0)
-            perturbed = max(
-                (common_prefix(pair.perturbed_tokens, p.perturbed_tokens) for p in pairs[:index]), default=0
-            )
-            rows = (pair.compared >= torch.tensor([clean, perturbed])).all(1).nonzero()[:, 0]
-            fresh.extend((pair.sample, row) for row in rows.tolist())
+            seen = [
+                max(
+                    (common_prefix(pair.tokens[side], other.tokens[side]) for other in pairs[:index]),
+                    default=0,
+                )
+                for side in (0, 1)
+            ]
+            fresh += [
+                (pair.sample, *row)
+                for row in pair.compared[(pair.compared >= torch.tensor(seen)).all(1)].tolist()
+            ]
         self.repeated = sum(len(pair.compared) for pair in pairs) - len(fresh)
-        chosen = np.array(fresh, dtype=int).reshape(-1, 2)[
-            np.sort(np.random.default_rng(0).permutation(len(fresh))[:CLOUD_SIZE])
+        order = np.sort(np.random.default_rng(0).permutation(len(fresh))[:CLOUD_SIZE])
+        chosen = torch.tensor(fresh, dtype=torch.long).reshape(-1, 3)[order]
+        self.size = len(chosen)
+        self.positions = {pair.sample: chosen[chosen[:, 0] == pair.sample, 1:].T for pair in pairs}
+        self.keys = [
+            tuple((p.tokens[side].numpy().tobytes(), *self.positions[p.sample][side].tolist()) for p in pairs)
+            for side in (0, 1)
         ]
-        self.rows = {pair.sample: torch.from_numpy(chosen[chosen[:, 0] == pair.sample, 1]) for pair in pairs}
+        self.points: dict[int, list[States]] = {}
         self.result: Block | None = None
 
-    def add(self, pair: Pair, before: States, after: States) -> None:
+    def _dimension(self, side: int) -> Float[np.ndarray, " layer"]:
+        if self.keys[side] not in self.measured:
+            layers = zip(*(sides[side] for sides in self.points.values()), strict=True)
+            enough = self.size >= FEWEST_POSITIONS
+            self.measured[self.keys[side]] = np.array(
+                [twonn(torch.cat(layer)) if enough else math.nan for layer in layers]
+            )
+        return self.measured[self.keys[side]]
+
+    def add(self, pair: Pair, runs: Sequence[Run], residuals: Residuals) -> None:
         """Take this pair's points. The last pair of the group sets `result`, and frees them."""
         if self.result is not None:
             return
-        rows = self.rows[pair.sample]
-        self.points[pair.sample] = before[:, rows], after[:, rows]
-        if len(self.points) < len(self.rows):
+        self.points[pair.sample] = list(map(residuals.states, runs, self.positions[pair.sample]))
+        if len(self.points) < len(self.positions):
             return
-        sides = [torch.cat(side, 1) for side in zip(*self.points.values(), strict=True)]
-        size = sides[0].shape[1]
-        enough = size >= FEWEST_POSITIONS
-        clean, perturbed = (
-            np.array([twonn(layer) if enough else math.nan for layer in side]) for side in sides
-        )
+        clean, perturbed = self._dimension(0), self._dimension(1)
         self.result = block(
             group=self.group,
             layer=np.arange(len(clean)),
             id_clean=clean,
             id_perturbed=perturbed,
             id_delta=perturbed - clean,
-            points=size,
+            points=self.size,
             repeated=self.repeated,
-            reason="" if enough else f"dimension needs {FEWEST_POSITIONS} distinct points",
+            reason=""
+            if self.size >= FEWEST_POSITIONS
+            else f"dimension needs {FEWEST_POSITIONS} distinct points",
         )
         self.points.clear()
 
@@ -140,7 +182,7 @@ def propagation(model: Any, pair: Pair, *, drop_dimensions: int = 5) -> Propagat
     with model.session() as engine:
         residuals = Residuals(engine, pair.protocol, drop_dimensions)
         clean, perturbed = engine.run([pair.clean_tokens, pair.perturbed_tokens], residuals.names)
-        kept = residuals.kept(pair, clean, residuals.states(clean, pair.compared[:, 0]))
+        kept = residuals.kept(pair, clean)
         old, new = pair.alignment.T
         cosines = cosine(residuals.states(clean, old) * kept, residuals.states(perturbed, new) * kept)
     rows = block(

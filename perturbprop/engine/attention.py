@@ -33,6 +33,11 @@ def attend(
     q: Heads, k: Heads, v: Heads, scale: float, on_pattern: Callable[[Tensor], Tensor] | None = None
 ) -> Heads:
     """Attention of the last positions to all. The pattern is built only if a hook wants it."""
+    if on_pattern is None and q.device.type == "cpu" and 96 <= q.shape[1] <= 1024 and not q.requires_grad:
+        # At these sizes PyTorch computes the masked half as well; two halves skip a quarter of the work.
+        later = q.shape[1] // 2
+        early = attend(q[:, :-later], k[:, :-later], v[:, :-later], scale)
+        return torch.cat([early, attend(q[:, -later:], k, v, scale)], 1)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
     if on_pattern is None:

@@ -80,14 +80,15 @@ class Engine(ABC):
             # Padding is on the right, where causal attention never reads it.
             tokens = pad_sequence([sequences[i] for i in rows], batch_first=True).to(self.device)
             output = self.forward(tokens, keeping(names, kept, patch_hooks([patches[i] for i in rows])))
+            # One pass over the vocabulary serves the batch: with few rows it would wait on memory.
+            predictions = self.readout.predict(output, best, slope)
             for row, index in enumerate(rows):
                 n = len(sequences[index])
                 own = {
                     name: value[row, :, :n, :n] if name.endswith(("pattern", "scores")) else value[row, :n]
                     for name, value in kept.items()
                 }
-                prediction = self.readout.predict(output[row, :n], best, slope)
-                runs[index] = Run(tokens[row, :n], own, prediction, patches[index])
+                runs[index] = Run(tokens[row, :n], own, predictions.at(slice(n), row), patches[index])
         return [runs[index] for index in range(len(sequences))]
 
     def _batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
@@ -126,12 +127,15 @@ class Engine(ABC):
         start = min(int(patch.positions[0]) for variant in variants for patch in variant)
         # Reading at least one new position keeps every tensor below from being empty.
         start = min(start, int(read[-1]))
-        output, later = self._patched(base, variants, start), read[read >= start]
-        return self.predict(output[:, later - start], later, best).after(
-            base.prediction.at(read[read < start])
-        )
+        earlier = base.prediction.at(read[read < start])
+        return self.predict_patched(base, variants, start, read[read >= start], best).after(earlier)
 
-    def _patched(
+    def predict_patched(
+        self, base: Run, variants: Sequence[Variant], start: int, read: Tokens, best: bool
+    ) -> Prediction:
+        return self.predict(self.forward_patched(base, variants, start)[:, read - start], read, best)
+
+    def forward_patched(
         self, base: Run, variants: Sequence[Variant], start: int
     ) -> Float[Tensor, "variant rest width"]:
         return self.forward(base.tokens.repeat(len(variants), 1), patch_hooks(variants, start), base, start)

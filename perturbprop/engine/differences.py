@@ -6,6 +6,7 @@ With y = y_base + W bf16(x - x_base), the rounding error scales with the change 
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -14,12 +15,21 @@ from torch import Tensor
 from perturbprop.engine.activations import Run, Variant
 from perturbprop.engine.base import Engine
 from perturbprop.engine.fused import FusedEngine
-from perturbprop.engine.kernels import LOG2_E, Linear, bfloat16_is_faster, in_bfloat16, product
+from perturbprop.engine.kernels import (
+    LOG2_E,
+    Linear,
+    bfloat16_is_faster,
+    in_bfloat16,
+    in_int8,
+    product,
+    quantized,
+)
 from perturbprop.engine.readout import Prediction, Summary
 
-# The error of a mean over n positions grows as sqrt(mean KL(base || patched) / n). Variants past this
-# value of it are run again in float32; docs/performance.md gives the errors that remain.
-MOVEMENT_LIMIT = 0.03
+# A variant's reach is the root mean square shift of its logits over the square root of the number of positions.
+# A mean over those positions errs by about 1% of it. Past the first limit the layers are run again in float32,
+# and past the second the unembedding is in float32 too. docs/performance.md gives the errors that remain.
+LAYERS_REACH, UNEMBEDDING_REACH = 0.012, 0.06
 
 
 class DifferencingEngine(FusedEngine):
@@ -39,10 +49,23 @@ class DifferencingEngine(FusedEngine):
         return {x: in_bfloat16(torch.cat([weight for weight, _ in x.parts])) for x in linears}
 
     @cached_property
+    def spread(self) -> Float[Tensor, " d_model"]:
+        """How much one unit of each output dimension moves the logits apart."""
+        return self.readout.weight[:: 1 + self.d_vocab // 4096].std(0)
+
+    @cached_property
+    def balance(self) -> Float[Tensor, " d_model"]:
+        """Evens out the dimensions between outputs and weights, so that a few large ones do not take all 8 bits."""
+        gain, spread = self.bridge.ln_final.original_component.weight.detach().abs(), self.spread
+        return (gain.clamp_min(gain.mean() / 100) / spread.clamp_min(spread.mean() / 1000)).sqrt()
+
+    @cached_property
     def low_unembedding(self) -> list[Callable[[Tensor], Tensor]]:
-        # A shift common to all logits changes no distribution, but would take up bfloat16's few digits.
+        # A shift common to all logits changes no distribution, but would take up the few digits.
         centre = self.readout.weight.mean(0)
-        return [in_bfloat16((chunk.parts[0][0] - centre) * LOG2_E) for chunk in self.readout.chunks]
+        return [
+            in_int8((chunk.parts[0][0] - centre).mul_(self.balance * LOG2_E)) for chunk in self.readout.chunks
+        ]
 
 
 class _Near(FusedEngine):
@@ -74,28 +97,35 @@ class _Near(FusedEngine):
     def predict(
         self, output: Float[Tensor, "batch read width"], read: Tensor, best: bool = False
     ) -> Prediction:
-        """The normalizer's first-order change is exact; only the rest, KL(base || new), is in bfloat16."""
+        """The normalizer's first-order change is exact; only the rest, KL(base || new), is in 8 bits."""
         assert not best, "rounding would change near-ties"
-        rows = read - self.start
+        rows: Any = read - self.start
+        if int(read[-1] - read[0]) == len(read) - 1:
+            rows = slice(int(rows[0]), int(rows[-1]) + 1)
         change = output - self.output[rows]
-        low = change.bfloat16()
-        total, mean = output.new_zeros(output.shape[:2]), output.new_zeros(output.shape[:2])
+        # Positions lead, so that the sums over the vocabulary are one matrix product per position.
+        whole, scale = quantized((change / self.exact.balance).transpose(0, 1).contiguous())
+        low = whole.add_(128).to(torch.uint8)
+        total, mean = (output.new_zeros(len(read), 1, len(output)) for _ in range(2))
         for unembed, mass in zip(self.exact.low_unembedding, self.mass, strict=True):
-            shift, weights = unembed(low).float(), mass[rows]
-            mean += (shift * weights).sum(-1)
-            total += shift.exp2_().mul_(weights).sum(-1)
-        self.movement = total.log() - mean * math.log(2)
-        normalizer = self.normalizer[rows] + (change * self.slope[rows]).sum(-1) + self.movement
+            shift, weights = unembed(low).mul_(scale), mass[rows][:, None]
+            mean.baddbmm_(weights, shift.mT)
+            total.baddbmm_(weights, shift.exp2_().mT)
+        movement = (total.log() - mean * math.log(2))[:, 0].T
+        normalizer = self.normalizer[rows] + (change * self.slope[rows]).sum(-1) + movement
         return Prediction(self.readout, output, lambda: Summary(normalizer))
 
-    def patched(
-        self, base: Run, variants: Sequence[Variant], read: Int[Tensor, " read"], best: bool = False
+    def predict_patched(
+        self, base: Run, variants: Sequence[Variant], start: int, read: Int[Tensor, " read"], best: bool
     ) -> Prediction:
-        prediction = super().patched(base, variants, read)
-        settled = self.movement.sum(-1).abs().sqrt() / len(read) <= MOVEMENT_LIMIT
-        if not settled.all():
-            again = (~settled).nonzero()[:, 0]
-            exact = self.exact.patched(base, [variants[i] for i in again.tolist()], read)
-            prediction.summary.normalizer[again] = exact.summary.normalizer
-            prediction.output[again] = exact.output
+        output = self.forward_patched(base, variants, start)[:, read - start]
+        shift = (output - self.output[read - self.start]) * self.exact.spread
+        reach = shift.flatten(1).norm(dim=1) / len(read)
+        if again := (reach > LAYERS_REACH).nonzero()[:, 0].tolist():
+            output[again] = self.exact.forward_patched(base, [variants[i] for i in again], start)[
+                :, read - start
+            ]
+        prediction = self.predict(output, read, best)
+        if (far := reach > UNEMBEDDING_REACH).any():
+            prediction.summary.normalizer[far] = self.exact.predict(output[far], read).summary.normalizer
         return prediction

@@ -51,16 +51,15 @@ class FusedEngine(Engine):
     def __init__(self, bridge: Any, context: int, budget: int) -> None:
         super().__init__(bridge, context, budget)
         config = bridge.original_model.config
-        pack = sum(weight.nbytes for weight in bridge.original_model.parameters()) <= budget // 2
         self.output_width = self.d_model
-        self.blocks = [Block.read(block, config, pack) for block in bridge.blocks]
+        self.blocks = [Block.read(block, config) for block in bridge.blocks]
         self.final_norm = norm(bridge.ln_final)
-        self.readout = Unembedding(*affine(bridge.unembed), pack)
+        self.readout = Unembedding(*affine(bridge.unembed))
         self.embedding = affine(bridge.embed)[0]
         learned = config.model_type == "gpt2"
         self.position_embedding = affine(bridge.pos_embed)[0] if learned else None
         self.rotary = None if learned else bridge.rotary_emb.original_component
-        widths = [len(weight) for weight, _ in self.blocks[0].qkv.parts]
+        widths = [len(affine(getattr(bridge.blocks[0].attn, name))[0]) for name in "qkv"]
         self.d_head = widths[0] // self.n_heads
         self.qkv_heads = [width // self.d_head for width in widths]
         self.d_mlp = len(self.blocks[0].mlp_in.parts[0][0])
@@ -124,7 +123,7 @@ class FusedEngine(Engine):
     ) -> Residual:
         return self._through(tokens[:, start:], *self._resumed(base, start, tokens.shape[1], hooks))
 
-    def _patched(self, base: Run, variants: Sequence[Variant], start: int) -> Residual:
+    def forward_patched(self, base: Run, variants: Sequence[Variant], start: int) -> Residual:
         """Each variant joins the batch at its first patched block, after that block's attention."""
         entries = torch.tensor([min(patch.layer for patch in variant) for variant in variants])
         entries, order = entries.sort(stable=True)

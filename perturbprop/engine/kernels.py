@@ -12,8 +12,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 LOG2_E = math.log2(math.e)
-# Packing a weight costs about two products, and makes later ones 5% (many rows) to 30% (few) faster.
-_USES_BEFORE_PACKING = 16
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -59,26 +57,15 @@ def product(
 class Linear:
     """Affine maps of one input, with outputs side by side. Gradients reach the input, never the weights.
 
-    It reads the live weights, and with `pack` keeps a packed copy once it is used often. So it must not
-    outlive the call that made it: the user may edit the weights in between.
+    It holds views of the live weights: oneDNN reads them within 5% of the speed of a packed copy.
     """
 
-    def __init__(self, parts: Sequence[tuple[Tensor, Tensor | None]], pack: bool) -> None:
-        self.parts = parts
-        self._uses_left = _USES_BEFORE_PACKING if pack and _uses_onednn(parts[0][0]) else math.inf
-        self._packed: tuple[Tensor, Tensor | None] | None = None
+    def __init__(self, parts: Sequence[tuple[Tensor, Tensor | None]]) -> None:
+        self.parts = _rejoined(parts)
 
     def __call__(self, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
         if x.requires_grad and torch.is_grad_enabled():
             return _InputGradient.apply(x, self)
-        self._uses_left -= 1
-        if self._packed is None and self._uses_left <= 0:
-            weights, biases = zip(*self.parts, strict=True)
-            bias = None if biases[0] is None else torch.cat(biases)
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(torch.cat(weights), 256), bias
-            self._uses_left = math.inf
-        if self._packed is not None:
-            return _onednn(x, *self._packed)
         outputs = [product(x, weight, bias) for weight, bias in self.parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
 
@@ -86,6 +73,23 @@ class Linear:
         pieces = gradient.split([len(weight) for weight, _ in self.parts], -1)
         terms = [product(piece, weight.T) for piece, (weight, _) in zip(pieces, self.parts, strict=True)]
         return sum(terms[1:], terms[0])
+
+
+def _rejoined(parts: Sequence[tuple[Tensor, Tensor | None]]) -> Sequence[tuple[Tensor, Tensor | None]]:
+    """One map in place of several whose weights are consecutive slices of one matrix, as GPT-2's q, k and v are."""
+    first, rows = parts[0][0], 0
+    for weight, bias in parts:
+        shares = weight.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+        follows = weight.storage_offset() == first.storage_offset() + rows * first.stride(0)
+        if not (shares and follows and weight.stride() == first.stride()) or bias is None:
+            return parts
+        rows += len(weight)
+    return [
+        (
+            first.as_strided((rows, first.shape[1]), first.stride()),
+            torch.cat([b for _, b in parts if b is not None]),
+        )
+    ]
 
 
 class _InputGradient(torch.autograd.Function):
@@ -106,6 +110,37 @@ def in_bfloat16(weight: Float[Tensor, "d_out d_in"]) -> Callable[[Tensor], Tenso
         return lambda x: F.linear(x, copy)
     packed = torch.ops.mkldnn._reorder_linear_weight(copy, 256)
     return lambda x: _onednn(x, packed, None)
+
+
+def quantized(x: Float[Tensor, "*batch d"]) -> tuple[Tensor, Float[Tensor, "*batch 1"]]:
+    """Whole numbers from -127 to 127, and the scale of each row."""
+    scale = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+    return (x / scale).round_(), scale
+
+
+def in_int8(weight: Float[Tensor, "d_out d_in"]) -> Callable[[Tensor], Tensor]:
+    """The linear map of an 8-bit copy of `weight`, from bytes that hold 128 + a quantized number to float32."""
+    whole, scale = quantized(weight)
+    if not _int8_is_exact(weight.device):
+        return lambda x: product(x.float() - 128, whole) * scale[:, 0]
+    return _onednn_int8(whole, scale[:, 0])
+
+
+def _onednn_int8(whole: Tensor, scale: Tensor) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), [256, whole.shape[1]])
+    zeros, run = torch.zeros(len(whole), dtype=torch.long), torch.ops.onednn.qlinear_pointwise
+    return lambda x: run(x, 1.0, 128, packed, scale, zeros, None, 1.0, 0, torch.float32, "none", [], "")
+
+
+@cache
+def _int8_is_exact(device: torch.device) -> bool:
+    """Whether the operator exists and does not saturate, as it does on processors without VNNI."""
+    try:
+        largest = torch.full((16, 64), 255, dtype=torch.uint8)
+        result = _onednn_int8(torch.full((16, 64), 127), torch.ones(16))(largest)
+    except (AttributeError, RuntimeError):
+        return False
+    return device.type == "cpu" and bool((result == 64 * 127 * 127).all())
 
 
 _GELU_SLOPE = torch.tensor(2 * math.sqrt(2 / math.pi))

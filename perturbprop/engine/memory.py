@@ -1,6 +1,9 @@
 """Batch sizes that follow a memory budget, and shrink when memory runs out all the same."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import TypeVar
 
 import psutil
@@ -17,6 +20,19 @@ def default_budget(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 2
     return min(psutil.virtual_memory().available // 2, 3 << 29)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc keep up to 1 GiB of freed memory for reuse, from now on.
+
+    By default it hands each layer's activations back to the system, and faulting them in again takes up to a
+    quarter of a sweep's time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 1 << 30)
 
 
 def _out_of_memory(error: Exception) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
+from types import EllipsisType
 from typing import NamedTuple
 
 import torch
@@ -69,16 +70,16 @@ class Logits(Readout):
 class Unembedding(Readout):
     """The output is the normalized last residual. Logits exist one cache-sized chunk at a time."""
 
-    def __init__(self, weight: Float[Tensor, "vocab d_model"], bias: Tensor | None, pack: bool) -> None:
+    def __init__(self, weight: Float[Tensor, "vocab d_model"], bias: Tensor | None) -> None:
         self.weight = weight.float()
         self.bias = bias.float() if bias is not None and bias.any() else None
         self.width = 2048 if weight.device.type == "cpu" else 16384
         weights = self.weight.split(self.width)
         biases = [None] * len(weights) if self.bias is None else self.bias.split(self.width)
-        self.chunks = [Linear([part], pack) for part in zip(weights, biases, strict=True)]
+        self.chunks = [Linear([part]) for part in zip(weights, biases, strict=True)]
 
     def logits(self, output: Output) -> Float[Tensor, "*batch pos vocab"]:
-        return Linear([(self.weight, self.bias)], pack=False)(output)
+        return Linear([(self.weight, self.bias)])(output)
 
     def pick(self, output: Output, tokens: Int[Tensor, "*#batch pos"]) -> Float[Tensor, "*batch pos"]:
         logits = (output * F.embedding(tokens, self.weight)).sum(-1)
@@ -120,16 +121,18 @@ class Prediction:
     def summary(self) -> Summary:
         return self._summarize()
 
-    def at(self, positions: Int[Tensor, " chosen"] | slice) -> "Prediction":
+    def at(self, positions: Int[Tensor, " chosen"] | slice, row: int | EllipsisType = ...) -> "Prediction":
+        """Some positions, of one row of the batch or of all."""
+
         def summarize() -> Summary:
             normalizer, best, slope = self.summary
             return Summary(
-                normalizer[..., positions],
-                None if best is None else best[..., positions],
-                None if slope is None else slope[..., positions, :],
+                normalizer[row, positions],
+                None if best is None else best[row, positions],
+                None if slope is None else slope[row, positions, :],
             )
 
-        return Prediction(self.readout, self.output[..., positions, :], summarize)
+        return Prediction(self.readout, self.output[row, positions, :], summarize)
 
     def after(self, earlier: "Prediction") -> "Prediction":
         """A batch of predictions, each preceded by the same `earlier` positions."""

@@ -93,11 +93,11 @@ class Block:
     parallel: bool  # the MLP reads the block's input, not the attention's result
 
     @classmethod
-    def read(cls, block: Any, config: Any, pack: bool) -> "Block":
+    def read(cls, block: Any, config: Any) -> "Block":
         attn, mlp = block.attn, block.mlp
 
         def linear(*components: Any) -> Linear:
-            return Linear([affine(component) for component in components], pack)
+            return Linear([affine(component) for component in components])
 
         kinds = (type(module).__name__ for module in mlp.original_component.children())
         return cls(

@@ -146,7 +146,9 @@ def synonym(text: str, noise: Noise) -> Edited:
             break
         old = parts[2 * place + 1]
         before, core, after = ("", old, "") if old.isalpha() else _PARTS.fullmatch(old).groups()  # type: ignore[union-attr]
-        options = look_up(core.lower()) if core else ()
+        # A capital inside a sentence marks a name, such as Mark, which WordNet would take for the common word.
+        name = core.istitle() and place > 0 and parts[2 * place - 1].rstrip("\"')”’")[-1:] not in ".!?:"
+        options = look_up(core.lower()) if core and not (name and look_up is common_synonyms) else ()
         if isinstance(options, str):
             raise InputError(f"The synonym function must return a list of words, not the string {options!r}.")
         if options:

@@ -61,6 +61,12 @@ def read_table(path: Path | None, wanted: Sequence[str], sides: int) -> Table:
     return _read_lines(text, origin, sides)
 
 
+def read_text(path: Path) -> str:
+    """A whole text file, such as a study's settings, however it was saved."""
+    origin = repr(str(path))
+    return _decode(_read_bytes(path, origin), origin)
+
+
 def _read_bytes(path: Path | None, origin: str) -> bytes:
     try:
         if path is None:

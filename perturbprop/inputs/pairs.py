@@ -49,6 +49,11 @@ class Pair:
     steps: tuple[dict[str, Any], ...] = ()  # the search that made a HotFlip pair
 
     @property
+    def tokens(self) -> tuple[Int[Tensor, " clean"], Int[Tensor, " perturbed"]]:
+        """By side: 0 is clean and 1 is perturbed, as in the columns of `alignment`."""
+        return self.clean_tokens, self.perturbed_tokens
+
+    @property
     def edits(self) -> list[Edit]:
         old: Sequence[str] = self.clean_labels if self.unit == "token" else self.clean_text
         new: Sequence[str] = self.perturbed_labels if self.unit == "token" else self.perturbed_text
@@ -64,7 +69,7 @@ class Pair:
 
     def span_labels(self, side: int) -> list[str]:
         """For each row of `alignment`, the text that one side, 0 or 1, has read since the row before."""
-        tokens = (self.perturbed_tokens if side else self.clean_tokens).tolist()
+        tokens = self.tokens[side].tolist()
         ends = (self.alignment[:, side] + 1).tolist()
         return [
             self.vocabulary.label(tokens[start:end]) for start, end in zip([0, *ends], ends, strict=False)

@@ -1,0 +1,1 @@
+"""Inspecting heads in a notebook."""

@@ -1,7 +1,7 @@
 """What the three levels say together: signatures, convergence, and what holds across models."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
@@ -70,7 +70,7 @@ class Disruption(Table):
 class Signatures(Disruption):
     """Each perturbation's profile over all metrics."""
 
-    frames: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    frames: Mapping[str, pd.DataFrame]
 
     def summary(self) -> pd.DataFrame:
         """`relative` is the mean as a share of the largest among the perturbations at that rate."""
@@ -187,8 +187,8 @@ class Convergence(Disruption):
 class AcrossModels(Disruption):
     """Deltas from each model's own baseline, side by side."""
 
-    frames: Mapping[str, pd.DataFrame] = field(default_factory=dict)
-    families: Mapping[str, str] = field(default_factory=dict)
+    frames: Mapping[str, pd.DataFrame]
+    families: Mapping[str, str]
 
     def by_depth(self) -> pd.DataFrame:
         """CKA and the dimension delta on relative depth, (layer + 1) / layers."""

@@ -16,6 +16,10 @@ from perturbprop.errors import InputError, check_choice
 TABLE_FORMATS = (".csv", ".parquet", ".jsonl")
 
 
+class WriteError(InputError):
+    """A file could not be written, as when the disk is full."""
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path that becomes `path` once it is written and on disk."""
@@ -30,7 +34,7 @@ def replacing(path: Path) -> Iterator[Path]:
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(
+        raise WriteError(
             f"Cannot write {path}: {error.strerror or error}. What was written before is intact; fix that and run again."
         ) from error
 

@@ -1,7 +1,7 @@
 """What each head does, and how that relates to its response to a perturbation."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ class HeadScores(Table):
 class HeadRelation(Table):
     """One row per head and response, with the head's four scores beside its mean response."""
 
-    correlations: pd.DataFrame = field(default_factory=pd.DataFrame)
+    correlations: pd.DataFrame
 
     def summary(self) -> pd.DataFrame:
         """Spearman correlations over heads, `overall` and `within_layer`, with intervals that resample passages.

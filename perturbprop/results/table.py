@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -117,7 +117,7 @@ class Table(Result):
     """Rows from one or more conditions. `info` says how they were computed."""
 
     frame: pd.DataFrame
-    info: Mapping[str, Any] = field(default_factory=dict)
+    info: Mapping[str, Any]
 
     def to_frame(self) -> pd.DataFrame:
         return self.frame.copy()

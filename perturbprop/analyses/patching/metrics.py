@@ -27,10 +27,6 @@ class Subject(NamedTuple):
     side: int
     clean: Run
 
-    @property
-    def tokens(self) -> Int[Tensor, " pos"]:
-        return self.pair.perturbed_tokens if self.side else self.pair.clean_tokens
-
 
 class Metric(ABC):
     name: str
@@ -73,7 +69,7 @@ class Nll(Metric):
         return self
 
     def score(self, prediction: Prediction, subject: Subject) -> Scores:
-        return prediction.surprisal(subject.tokens[1:]).mean(-1)
+        return prediction.surprisal(subject.pair.tokens[subject.side][1:]).mean(-1)
 
 
 class CleanNll(Metric):
@@ -118,7 +114,7 @@ class LogitDiff(Metric):
         self._ids: dict[int, tuple[int, int]] = {}
 
     def positions(self, pair: Pair, side: int) -> Int[Tensor, " read"]:
-        return torch.tensor([len(pair.perturbed_tokens if side else pair.clean_tokens) - 1])
+        return torch.tensor([len(pair.tokens[side]) - 1])
 
     def bound(self, pairs: Pairs) -> Metric:
         samples, columns = pairs.samples, []
@@ -170,7 +166,7 @@ class OfLogits(Metric):
         self.takes_pair = "pair" in inspect.signature(function).parameters
 
     def positions(self, pair: Pair, side: int) -> Int[Tensor, " read"]:
-        return torch.arange(len(pair.perturbed_tokens if side else pair.clean_tokens))
+        return torch.arange(len(pair.tokens[side]))
 
     def score(self, prediction: Prediction, subject: Subject) -> Scores:
         extra, values = {"pair": subject.pair} if self.takes_pair else {}, []

@@ -197,9 +197,7 @@ class Sweep:
         sums: dict[str, Any] = dict.fromkeys(self.plan.names, 0)
         later = 0
         for pair in self.mean_over:
-            run = engine.run(
-                [pair.perturbed_tokens if self.plan.into else pair.clean_tokens], self.plan.names
-            )[0]
+            run = engine.run([pair.tokens[self.plan.into]], self.plan.names)[0]
             later += len(run.tokens) - 1
             for name, value in run.activations.items():
                 sums[name] += torch.stack([value[0].float(), value[1:].float().sum(0)])

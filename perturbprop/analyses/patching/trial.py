@@ -58,7 +58,6 @@ class Trial:
     def __init__(self, engine: Engine, pair: Pair, metrics: Sequence[AnyMetric], plan: Intervention) -> None:
         self.engine, self.pair, self.metrics, self.plan = engine, pair, metrics, plan
         self.precision = engine.precision
-        self.tokens = pair.clean_tokens, pair.perturbed_tokens
         self.reads = {m: m.positions(pair, plan.into) for m in metrics if isinstance(m, Metric)}
         self.best = any(metric.name == "divergence" for metric in metrics)
         self.rows = self._selected_rows()
@@ -69,7 +68,7 @@ class Trial:
     def _selected_rows(self) -> Int[Tensor, "n 2"]:
         pair, rows, wanted = self.pair, self.pair.alignment, self.plan.positions
         if any(metric.reads_end for metric in self.metrics) and not ends_aligned(pair):
-            last = torch.tensor([[len(side) - 1 for side in self.tokens]])
+            last = torch.tensor([[len(side) - 1 for side in self.pair.tokens]])
             rows = torch.cat([rows[(rows < last).all(1)], last])
         if not isinstance(wanted, str):
             length = len(pair.clean_tokens)
@@ -83,7 +82,9 @@ class Trial:
         if side not in self._runs:
             names = [*self.plan.names, *self.engine.resume_names]
             slope = side == 0 and any(metric.name == "kl" for metric in self.metrics)
-            self._runs[side] = self.engine.run([self.tokens[side]], names, best=self.best, slope=slope)[0]
+            self._runs[side] = self.engine.run([self.pair.tokens[side]], names, best=self.best, slope=slope)[
+                0
+            ]
         return self._runs[side]
 
     def _score(self, metric: Metric, run: Run, side: int) -> Tensor:
@@ -107,7 +108,7 @@ class Trial:
 
     def _generation_scores(self, runs: Sequence[Run]) -> list[float]:
         # Both sides get the steps that the longer has room for.
-        steps = min(self.plan.generate, self.engine.context + 1 - max(map(len, self.tokens)))
+        steps = min(self.plan.generate, self.engine.context + 1 - max(map(len, self.pair.tokens)))
         texts = self.engine.generate(runs, steps)
         return [generation_divergence(self.pair.vocabulary, self._continuation, text) for text in texts]
 
@@ -198,7 +199,7 @@ class Trial:
             return found
 
         self.run(0)  # the reference, before gradients are switched on
-        run, gradients = self.engine.gradients(self.tokens[into], self.plan.names, losses)
+        run, gradients = self.engine.gradients(self.pair.tokens[into], self.plan.names, losses)
         self._runs.setdefault(into, run)
         values = np.tile(self.baseline(into), (len(cells), 1))
         for row, cell in enumerate(cells):

@@ -82,6 +82,10 @@ def plain(text: object) -> str:
     return f"\u2068{shown}\u2069" if re.search("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]", shown) else shown
 
 
+def shortened(token: str, most: int = 13) -> str:
+    return token if len(token) <= most else f"{token[: most - 1]}…"
+
+
 def title_of(metric: str) -> str:
     return TITLES.get(metric) or plain(metric)
 

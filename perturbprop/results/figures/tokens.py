@@ -22,7 +22,7 @@ _DISTANCE_TICKS = {
 def token_axis(labels: Sequence[str], most: int) -> dict[str, Any]:
     """Ticks for at most `most` tokens, evenly spaced; hovering shows the others."""
     shown = list(range(0, len(labels), -(-len(labels) // most)))
-    texts = [plain(labels[i][:14] + "…" * (len(labels[i]) > 14)) for i in shown]
+    texts = [plain(style.shortened(labels[i])) for i in shown]
     return {
         "tickvals": shown,
         "ticktext": texts,

@@ -1,0 +1,60 @@
+"""The flags. Those that default to None leave the choice to the study file, or to the library's default."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+
+def flag(help: str, *names: str, metavar: str = "NAME") -> Any:
+    return Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+Model = Annotated[str, Option(help="A Hub name or a folder.", metavar="NAME")]
+Models = Annotated[list[str] | None, flag("A Hub name or a folder; repeatable. Default: gpt2.", "--model")]
+Texts = Annotated[
+    str | None, flag("A file, '-' for standard input, 'wikitext2', or by default 'sample'.", metavar="SOURCE")
+]
+PairsFile = Annotated[
+    str | None, flag("Your own pairs: a file with columns clean and perturbed, or '-'.", metavar="FILE")
+]
+N = Annotated[
+    int | None, flag("Use a seeded sample of this many passages. Default: all.", "--n", metavar="N")
+]
+Column = Annotated[str | None, flag("The column that holds the passages.")]
+Kinds = Annotated[
+    list[str] | None, flag("char, typo, token, shuffle, word or synonym; repeatable.", "--perturbation")
+]
+Rates = Annotated[
+    list[float] | None, flag("A fraction from 0 to 1; repeatable. Default: 0.3.", "--rate", metavar="RATE")
+]
+Protocol = Annotated[str | None, flag("aligned (the default) or paper.")]
+Seed = Annotated[int | None, flag("Seeds the perturbations. Default: 0.", metavar="N")]
+MaxTokens = Annotated[
+    int | None, flag("Cut passages to this many tokens. Default: 128; own pairs are not cut.", metavar="N")
+]
+Metrics = Annotated[
+    list[str] | None,
+    flag(
+        "Patching metric: kl (the default), nll, clean_nll, divergence, generation_divergence or logit_diff; repeatable.",
+        "--metric",
+    ),
+]
+Method = Annotated[str | None, flag("Patching method: exact (the default), attribution or screened.")]
+Generate = Annotated[
+    int | None, flag("Tokens of greedy continuation; 0 skips them. Default: 32.", metavar="N")
+]
+Folder = Annotated[Path, Option(help="The study's folder. Running again resumes.", metavar="DIR")]
+TableFile = Annotated[Path | None, flag("Save as .csv, .parquet or .jsonl.", metavar="FILE")]
+Device = Annotated[str | None, flag("cpu, cuda, cuda:1 or mps. Default: TransformerLens's choice.")]
+Dtype = Annotated[str | None, flag("float32 (the default), bfloat16 or float16.")]
+Engine = Annotated[str | None, flag("auto (the default), hooks or fused.")]
+Precision = Annotated[str | None, flag("auto (the default), or float32 for no reduced-precision path.")]
+MemoryGb = Annotated[float | None, flag("Memory for activations, which sets the batch sizes.", metavar="GB")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run a model's own code.")]
+Workers = Annotated[
+    int | None, flag("Start this many Dask workers, one per GPU where there are GPUs.", metavar="N")
+]
+Scheduler = Annotated[str | None, flag("Use the workers of this Dask scheduler.", metavar="ADDRESS")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and a measured time estimate, and stop.")]
+Progress = Annotated[bool, Option(help="Show progress.")]

@@ -1,0 +1,174 @@
+"""`inspect_head`: one head on one pair, from runs that are kept so that the next head is instant."""
+
+from collections import OrderedDict
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from perturbprop.analyses.circuits import TOP, Circuits
+from perturbprop.analyses.heads import head_scores
+from perturbprop.engine.activations import hook_names
+from perturbprop.engine.hooks import has_user_hooks
+from perturbprop.engine.model import Model, as_model
+from perturbprop.errors import InputError, check_index
+from perturbprop.inputs.pairs import Pair
+from perturbprop.inputs.texts import load_texts
+from perturbprop.maths.metrics import merge_keys, span_entropy
+from perturbprop.results.heads import HeadScores
+from perturbprop.results.inspection import HeadInspection
+
+KEPT_BYTES = 1 << 30
+SOURCES = 3  # how many of each side's most attended tokens are put through the OV circuit
+Patterns = Float[Tensor, "side layer head query key"]
+
+
+class Kept:
+    """What has been computed for a model, for as long as its weights stay as they are."""
+
+    def __init__(self, weights: Any = None) -> None:
+        self.weights = weights
+        self.scores: dict[str, HeadScores] = {}
+        self.patterns: OrderedDict[Any, Patterns] = OrderedDict()
+
+
+class Inspector:
+    def __init__(self, model: Model, protocol: str, scores: HeadScores | None, kept: Kept) -> None:
+        if scores is not None and not (
+            isinstance(scores, HeadScores)
+            and scores.matrix("copying").shape == (model.n_layers, model.n_heads)
+        ):
+            raise InputError("scores must be the result of pp.head_scores for this model.")
+        self.model, self.protocol, self.given, self.kept = model, protocol, scores, kept
+
+    @cached_property
+    def scores(self) -> HeadScores:
+        if self.given is None and self.protocol not in self.kept.scores:
+            window = min(128, self.model.bridge.cfg.n_ctx - 1)
+            self.kept.scores[self.protocol] = head_scores(
+                self.model,
+                load_texts("sample")[:8],
+                protocol=self.protocol,
+                max_tokens=window,
+                progress=False,
+            )
+        return self.given or self.kept.scores[self.protocol]
+
+    def patterns(self, pair: Pair) -> Patterns:
+        """Both sides' attention between aligned tokens, with keys summed into the spans that end at them."""
+        key, kept = (
+            tuple(part.numpy().tobytes() for part in (*pair.tokens, pair.alignment)),
+            self.kept.patterns,
+        )
+        if key not in kept:
+            if not len(pair.alignment):
+                raise InputError("No token of this pair is aligned, so there is nothing to lay side by side.")
+            with self.model.session() as engine:
+                runs = engine.run(pair.tokens, hook_names(["pattern"], range(engine.n_layers)))
+                sides = [
+                    torch.stack(
+                        [merge_keys(p[:, ends].float(), ends).cpu() for p in run.activations.values()]
+                    )
+                    for run, ends in zip(runs, pair.alignment.to(engine.device).T, strict=True)
+                ]
+            while kept and sum(old.nbytes for old in kept.values()) > KEPT_BYTES:
+                kept.popitem(last=False)
+            kept[key] = torch.stack(sides)
+        return kept[key]
+
+    def entropy(
+        self, pair: Pair, layer: Any = slice(None), head: Any = slice(None)
+    ) -> Float[Tensor, "side *heads span"]:
+        """Per aligned token. The first has only itself to attend to, and so none."""
+        patterns = self.patterns(pair)[:, layer, head]
+        return torch.nn.functional.pad(
+            span_entropy(patterns, torch.arange(patterns.shape[-1]), 1), (1, 0), value=torch.nan
+        )
+
+    def inspect(self, pair: Pair, layer: int, head: int) -> HeadInspection:
+        patterns, entropy = (
+            self.patterns(pair)[:, layer, head],
+            self.entropy(pair, layer, head).double().numpy(),
+        )
+        rows = np.arange(len(pair.alignment))
+        frame = pd.DataFrame(
+            {
+                "position": pair.alignment[:, 0].numpy(),
+                "perturbed_position": pair.alignment[:, 1].numpy(),
+                "clean_token": pair.span_labels(0),
+                "perturbed_token": pair.span_labels(1),
+                "edited": (pair.edit_distance == 0).numpy(),
+                "compared": np.isin(rows, rows[pair.compared_rows]),
+                "entropy_clean": entropy[0],
+                "entropy_perturbed": entropy[1],
+                "entropy_delta": entropy[1] - entropy[0],
+            }
+        )
+        scores = self._score_table[
+            (self._score_table["layer"] == layer) & (self._score_table["head"] == head)
+        ]
+        info = {
+            "model": self.model.name,
+            "layer": layer,
+            "head": head,
+            "heads": self.model.n_layers * self.model.n_heads,
+        }
+        return HeadInspection(
+            frame, info, patterns.numpy().copy(), scores, self._promoted(pair, layer, head, patterns)
+        )
+
+    @cached_property
+    def _score_table(self) -> pd.DataFrame:
+        return self.scores.summary()
+
+    def _promoted(
+        self, pair: Pair, layer: int, head: int, patterns: Float[Tensor, "side query key"]
+    ) -> pd.DataFrame:
+        """What the OV circuit promotes for the tokens that the head attends to most, apart from the sink at position 0."""
+        sources = {}
+        for side, name in enumerate(("clean", "perturbed")):
+            for row in (patterns[side, :, 1:].sum(0).argsort(descending=True)[:SOURCES] + 1).tolist():
+                position = int(pair.alignment[row, side])
+                sources.setdefault(int(pair.tokens[side][position]), (name, position))
+        circuits, vocabulary = Circuits(self.model.bridge, self.protocol), pair.vocabulary
+        with torch.no_grad():
+            best = (
+                circuits.logits(layer, head, torch.tensor(list(sources), dtype=torch.long))[
+                    :, : vocabulary.size
+                ]
+                .topk(TOP)
+                .indices
+            )
+        rows = [
+            (*where, vocabulary.label([token]), vocabulary.labels(top))
+            for (token, where), top in zip(sources.items(), best.tolist(), strict=True)
+        ]
+        return pd.DataFrame(rows, columns=["side", "position", "token", "promotes"])
+
+
+_KEPT: WeakKeyDictionary[Any, Kept] = WeakKeyDictionary()
+
+
+def inspect_head(
+    model: Any, pair: Pair, layer: int, head: int, *, scores: HeadScores | None = None
+) -> HeadInspection:
+    """Clean and perturbed attention, their difference, entropy per token, the head's scores and what it promotes.
+
+    Without `scores`, the first call on a model scores all its heads on the bundled sample.
+    """
+    model = as_model(model)
+    model.check(pair, single=True)
+    check_index("layer", layer, model.n_layers)
+    check_index("head", head, model.n_heads)
+    kept = Kept(model.weight_sketch())
+    # What a hook does cannot be known to have stayed the same.
+    if not has_user_hooks(model.bridge):
+        if model.bridge not in _KEPT or _KEPT[model.bridge].weights != kept.weights:
+            _KEPT[model.bridge] = kept
+        kept = _KEPT[model.bridge]
+    return Inspector(model, pair.protocol, scores, kept).inspect(pair, layer, head)

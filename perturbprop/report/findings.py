@@ -1,0 +1,148 @@
+"""A study's findings, as plain sentences computed from its tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from perturbprop.results.conclusions import ATTACK, CONTROL
+from perturbprop.results.figures.style import name_of
+from perturbprop.results.study import StudyTables
+from perturbprop.results.table import largest_first, split
+
+_MEASURES = {
+    "kl": "Predictions move most under {}: a KL from the clean run of {} nats",
+    "untouched_nll_delta": "Untouched tokens suffer most under {}: their NLL changes by {} nats",
+    "cka_drop": "Hidden states change most under {}: CKA falls by {} on average over layers",
+    "entropy_shift": "Attention changes most under {}: a head's normalized entropy moves by {} on average",
+}
+
+
+def _interval(row: Any, value: str = "mean", style: str = ".3g") -> str:
+    around = (
+        ""
+        if pd.isna(row["ci_low"])
+        else f" (95% interval {row['ci_low']:{style}} to {row['ci_high']:{style}})"
+    )
+    return f"{row[value]:{style}}{around}"
+
+
+def _condition(row: Any) -> str:
+    return (
+        "your own pairs"
+        if pd.isna(row["rate"])
+        else name_of({key: row[key] for key in ("perturbation", "rate")})
+    )
+
+
+def findings(study: StudyTables) -> list[str]:
+    several = len(study.manifest["models"]) > 1
+    found = [*_levels(study), *_agreement(study), *_heads(study), *_patching(study), *_attack(study)]
+    found.sort(key=lambda item: list(study.manifest["models"]).index(item[0]))
+    return [*(f"{model}: {text}" if several else text for model, text in found), *_across_models(study)]
+
+
+def _levels(study: StudyTables) -> Iterator[tuple[str, str]]:
+    if "signatures" not in study.conclusions:
+        return
+    summary = study.conclusions["signatures"]
+    for labels, rows in split(summary[summary["metric"].isin(_MEASURES)], ["model", "metric"]):
+        ordinary = rows[~rows["perturbation"].isin([ATTACK, CONTROL])]
+        rows = (rows if ordinary.empty else ordinary).sort_values("mean")
+        top = rows.iloc[-1]
+        text = _MEASURES[labels["metric"]].format(_condition(top), _interval(top))
+        rivals = rows[rows["rate"] == top["rate"]]
+        if len(rivals) > 1:
+            text += f", against {rivals.iloc[0]['mean']:.3g} under {_condition(rivals.iloc[0])}, the least at that rate"
+        yield labels["model"], (text if len(rows) > 1 else text.replace(" most under", " under")) + "."
+
+
+def _agreement(study: StudyTables) -> Iterator[tuple[str, str]]:
+    tables, keys = study.conclusions, ["first", "first_rate", "second", "second_rate"]
+    for labels, rows in split(tables["misleading"], ["model"]) if "misleading" in tables else ():
+        compared = tables["convergence"][tables["convergence"]["model"] == labels["model"]].drop_duplicates(
+            keys
+        )
+        yield (
+            labels["model"],
+            (
+                f"In {len(rows.drop_duplicates(keys))} of {len(compared)} comparisons between two conditions, one metric "
+                f"alone would mislead: it clearly contradicts most of the others. Most often that is {rows['metric'].mode()[0]}."
+            ),
+        )
+    for labels, rows in split(tables["separability"], ["model"]) if "separability" in tables else ():
+        at = rows[rows["rate"] == middle_rate(rows)].set_index("features")
+        yield (
+            labels["model"],
+            (
+                f"At {at['rate'].iloc[0]:.0%}, behavior alone names the perturbation of {at.loc['behavior', 'mean']:.0%} of held-out "
+                f"passages, and all levels together {at.loc['all levels', 'mean']:.0%}; chance is {at['chance'].iloc[0]:.0%}."
+            ),
+        )
+
+
+def middle_rate(rows: pd.DataFrame) -> float:
+    rates = sorted(rows["rate"].dropna().unique())
+    return rates[len(rates) // 2] if rates else float("nan")
+
+
+def _heads(study: StudyTables) -> Iterator[tuple[str, str]]:
+    if "head_correlations" not in study.conclusions:
+        return
+    table = study.conclusions["head_correlations"].dropna(subset="spearman")
+    for labels, rows in split(table, ["model", "response"]):
+        top = largest_first(rows[rows["scope"] == "overall"], "spearman").iloc[0]
+        same = rows[
+            (rows["score"] == top["score"]) & (rows.apply(_condition, axis=1) == _condition(top))
+        ].iloc[-1]
+        within = f", and {same['spearman']:.2f} within layers" if same["scope"] == "within_layer" else ""
+        yield (
+            labels["model"],
+            (
+                f"The score that best tracks a head's {labels['response'].replace('_', ' ')} is {top['score'].replace('_', '-')}, under "
+                f"{_condition(top)}: Spearman {_interval(top, 'spearman', '.2f')}{within}."
+            ),
+        )
+
+
+def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
+    for labels, rows in split(study.patching.summary(), ["model", "metric"]) if study.has("patching") else ():
+        if rows["recovery"].isna().all():
+            yield labels["model"], f"No {labels['metric']} recovery can be given: {rows['reason'].iloc[0]}."
+            continue
+        top = rows.loc[rows["recovery"].idxmax()]
+        cell = (
+            f"head {top['layer']}.{top['head']}"
+            if top["component"] == "head"
+            else f"layer {top['layer']}'s {top['component']}"
+        )
+        cell += "" if pd.isna(top["position"]) else f" at position {top['position']}"
+        options = study.manifest["settings"]["patching"]
+        verb = "closes" if options["direction"] == "clean_to_perturbed" else "opens"
+        yield (
+            labels["model"],
+            (
+                f"{'Ablating' if options['ablation'] else 'Patching'} {cell} {verb} the largest share of the {labels['metric']} gap, under {_condition(top)}: "
+                f"{_interval(top, 'recovery', '.1%')}, {'exact' if top['exact'] else 'estimated'}, over {top['n']} passages."
+            ),
+        )
+
+
+def _attack(study: StudyTables) -> Iterator[tuple[str, str]]:
+    table = study.conclusions.get("attack_against_control")
+    for labels, rows in split(table, ["model", "rate"]) if table is not None else ():
+        nll = rows[rows["metric"] == "nll_delta"].iloc[0]
+        yield (
+            labels["model"],
+            (
+                f"At {labels['rate']:.0%}, HotFlip's NLL exceeds its control's by {_interval(nll)} nats, with a median of "
+                f"{nll['median']:.3g}. It is clearly more disruptive on {rows['attack_wins'].sum()} of the four metrics."
+            ),
+        )
+
+
+def _across_models(study: StudyTables) -> Iterator[str]:
+    if (table := study.conclusions.get("consistency")) is not None:
+        for kind, across in (("scale", "sizes of one architecture"), ("family", "architectures")):
+            if len(holds := table[f"holds_across_{kind}"].dropna()):
+                yield f"The order of the perturbations holds across {across} for {holds.sum()} of {len(holds)} metrics and rates."

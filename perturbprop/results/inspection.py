@@ -1,0 +1,70 @@
+"""One head on one pair."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+
+from perturbprop.inputs.display import as_html
+from perturbprop.results.figures import patterns
+from perturbprop.results.table import Table, describe
+
+_ENTROPIES = ["entropy_clean", "entropy_perturbed", "entropy_delta"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HeadInspection(Table):
+    """One row per aligned token. `patterns` is the attention between those tokens, clean and perturbed."""
+
+    patterns: Float[np.ndarray, "side query key"]
+    scores: pd.DataFrame
+    promoted: pd.DataFrame
+
+    def summary(self) -> pd.DataFrame:
+        """The head's scores with their ranks, and its entropy over the compared tokens."""
+        entropy = describe(self.frame.loc[self.frame["compared"], _ENTROPIES].to_numpy())
+        rows = pd.concat([self.scores, pd.DataFrame({"metric": _ENTROPIES, **entropy})], ignore_index=True)
+        return rows[["metric", "mean", "ci_low", "ci_high", "rank"]].astype({"rank": "Int64"})
+
+    def plot(self) -> Figure:
+        return self.draw_into(patterns.empty_figure())
+
+    def draw_into(self, figure: Figure, tokens: bool = True) -> Figure:
+        """Put this head into a figure that `plot` made. Without `tokens`, the figure already shows this pair's."""
+        title = f"Head {self.info['layer']}.{self.info['head']} of {self.info['model']}"
+        return patterns.fill(figure, title, self.frame, self.patterns, tokens)
+
+    def facts_html(self) -> str:
+        def token(text: str) -> str:
+            return f'<code style="white-space:pre"><bdi>{as_html(text)}</bdi></code>'
+
+        def table(head: list[str], rows: list[list[str]]) -> str:
+            cell = ' style="text-align:left;padding:1px 14px 1px 0"'
+            lines = [
+                "".join(f"<{tag}{cell}>{text}</{tag}>" for text in row)
+                for tag, row in [("th", head), *(("td", r) for r in rows)]
+            ]
+            return f'<table style="line-height:1.6;margin:0 0 1em"><tr>{"</tr><tr>".join(lines)}</tr></table>'
+
+        scores = [
+            [row.metric.replace("_", "-"), f"{row.mean:.3f}", f"{row.rank} of {self.info['heads']}"]
+            for row in self.scores.itertuples()
+        ]
+        promoted = [
+            [f"{token(row.token)} ({row.side} {row.position})", " ".join(map(token, row.promotes))]
+            for row in self.promoted.itertuples()
+        ]
+        return (
+            f'<div class="pp-facts tex2jax_ignore mathjax_ignore"><h3>Head {self.info["layer"]}.{self.info["head"]}</h3>'
+            f"{table(['Score', 'Value', 'Rank'], scores)}{table(['Attends most to', 'Its OV circuit then promotes'], promoted)}</div>"
+        )
+
+    def _repr_html_(self) -> str:
+        return self.facts_html()
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import HTML, display
+
+        display(HTML(self.facts_html()), self.plot())
