@@ -13,9 +13,14 @@ from perturbprop.engine.readout import Logits
 from perturbprop.errors import InputError
 
 
+def all_modules(bridge: Any) -> list[torch.nn.Module]:
+    """The bridge's own `modules()` leaves out the Hugging Face model's outer ones, such as its embedding dropout."""
+    return list(dict.fromkeys([*bridge.modules(), *bridge.original_model.modules()]))
+
+
 def has_user_hooks(bridge: Any) -> bool:
     """Whether any TransformerLens or PyTorch hook is attached, apart from the libraries' own."""
-    for module in bridge.modules():
+    for module in all_modules(bridge):
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
             library = getattr(hook, "__module__", None) or ""
             if hasattr(module, "fwd_hooks") or not library.startswith(("transformers.", "transformer_lens.")):

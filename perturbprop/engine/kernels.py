@@ -20,15 +20,19 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @cache
 def _seconds(product: Callable[..., Tensor], dtype: torch.dtype) -> float:
+    """Processor time on one thread, which other work on the machine does not disturb."""
     x, weight = torch.ones(256, 512, dtype=dtype), torch.ones(1024, 512, dtype=dtype)
-    best = math.inf
+    best, threads = math.inf, torch.get_num_threads()
     try:
-        for _ in range(8):
-            start = time.perf_counter()
+        torch.set_num_threads(1)
+        for _ in range(5):
+            start = time.thread_time()
             product(x, weight, None)
-            best = min(best, time.perf_counter() - start)
+            best = min(best, time.thread_time() - start)
     except (AttributeError, RuntimeError):
-        return math.inf  # this build or processor lacks the operator
+        pass  # this build or processor lacks the operator
+    finally:
+        torch.set_num_threads(threads)
     return best
 
 

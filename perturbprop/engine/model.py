@@ -11,7 +11,7 @@ import torch
 
 from perturbprop.engine.base import Engine
 from perturbprop.engine.differences import DifferencingEngine
-from perturbprop.engine.hooks import HooksEngine, has_user_hooks
+from perturbprop.engine.hooks import HooksEngine, all_modules, has_user_hooks
 from perturbprop.engine.memory import default_budget, keep_freed_memory
 from perturbprop.engine.weights import unsupported_structure
 from perturbprop.errors import InputError, check_choice
@@ -115,7 +115,7 @@ class Model:
     def session(self, through_hooks: bool = False) -> Iterator[Engine]:
         """An engine over the weights and hooks as they are now. The model's modes are restored afterwards."""
         keep_freed_memory()
-        training = [module for module in self.bridge.modules() if module.training]
+        training = [module for module in all_modules(self.bridge) if module.training]
         try:
             for module in training:
                 module.training = False
@@ -141,7 +141,7 @@ class Model:
 
 def _obstacle(bridge: Any, context: int, budget: int) -> str | None:
     """Why fused would not give the bridge's answers. The model is examined again when its structure changes."""
-    modules = [(id(module), id(vars(module).get("forward"))) for module in bridge.modules()]
+    modules = [(id(module), id(vars(module).get("forward"))) for module in all_modules(bridge)]
     weights = [(weight.device, weight.dtype) for weight in bridge.original_model.parameters()]
     structure = hash((*modules, *weights, bridge.compatibility_mode))
     if _VERDICTS.get(bridge, (None,))[0] != structure:

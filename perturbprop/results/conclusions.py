@@ -87,7 +87,7 @@ class Signatures(Disruption):
         """How often a passage's perturbation is recognised, when its group of 8 is held out.
 
         The features are the behavior metrics, then also CKA and the mean entropy delta of each layer.
-        `gain` is the paired difference between the two. Needs two perturbations and two groups.
+        `gain` is the paired difference between the two. Needs two perturbations and 16 passages.
         """
         index = [*CONDITION, "sample"]
         if "behavior" not in self.frames:
@@ -107,7 +107,7 @@ class Signatures(Disruption):
                 pd.factorize(rows["perturbation"])[0],
                 rows["sample"].to_numpy() // GROUP_SIZE % 10,
             )
-            if classes.max() < 1 or len(set(folds)) < 2:
+            if classes.max() < 1 or len(set(folds)) < 2 or rows["sample"].nunique() < 2 * GROUP_SIZE:
                 continue
             hits = [
                 pd.Series(held_out_hits(x.to_numpy(float), classes, folds))

@@ -1,0 +1,299 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from transformer_lens.patching import get_act_patch_attn_head_out_all_pos
+
+import perturbprop as pp
+from tests import oracle
+from tests.models import FUSED, boot, pretrained, tiny, tiny_hf
+
+COMPONENTS = ["head", "attention", "mlp", "residual"]
+ENGINES = [
+    *((kind, "fused") for kind in FUSED),
+    ("gpt2", "hooks"),
+    ("qwen2", "hooks"),
+    ("qwen3", "auto"),
+    ("gemma2", "auto"),
+]
+
+
+def cell_of(row):
+    return row.component, row.layer, None if pd.isna(row.head) else int(row.head)
+
+
+def expected(hf, pair, metric, cells, rows, into=1, value=None, decode=None):
+    """One metric with `cells` patched at the alignment's `rows`, on plain Hugging Face."""
+    clean, (old, at) = oracle.logits(hf, pair.clean_tokens), (pair.compared[:, 0], pair.compared[:, into])
+    text = (
+        decode(oracle.continuation(hf, pair.clean_tokens, 4)) if metric == "generation_divergence" else None
+    )
+    with oracle.patching(hf, pair.tokens[1 - into], cells, rows if into else rows.flip(1), value):
+        logits = oracle.logits(hf, pair.tokens[into])
+        if text is not None:
+            return oracle.distance(text, decode(oracle.continuation(hf, pair.tokens[into], 4)))
+    scored = old < len(clean) - 1
+    return {
+        "kl": lambda: oracle.kl(clean[old], logits[at]),
+        "nll": lambda: oracle.nll(logits, pair.tokens[into]),
+        "clean_nll": lambda: float(
+            torch.nn.functional.cross_entropy(logits[at[scored]], pair.clean_tokens[old[scored] + 1])
+        ),
+        "divergence": lambda: oracle.distance(
+            decode(clean[old].argmax(-1).tolist()), decode(logits[at].argmax(-1).tolist())
+        ),
+        "logit_diff": lambda: float(logits[-1, 7] - logits[-1, 9]),
+        "peak": lambda: float(logits[0, -1].max() if logits.ndim == 3 else logits[-1].max()),
+    }[metric]()
+
+
+def peak(logits):
+    return logits[0, -1].max()
+
+
+@pytest.mark.parametrize("direction", ["clean_to_perturbed", "perturbed_to_clean"])
+@pytest.mark.parametrize(("kind", "engine"), ENGINES)
+def test_unequal_lengths_match_hugging_face_hooks(texts, kind, engine, direction):
+    model, hf = pp.load_model(tiny(kind)[0], engine=engine), tiny(kind)[1]
+    pairs = pp.Pairs.from_texts(
+        model, texts[0][:90], texts[0][:50] + "xq#" + texts[0][53:70] + " zzj" + texts[0][70:90]
+    )
+    pair, into = pairs[0], int(direction == "clean_to_perturbed")
+    assert len(pair.clean_tokens) != len(pair.perturbed_tokens)
+    metrics = ["kl", "clean_nll", "divergence", "generation_divergence", pp.LogitDiff(7, 9), peak]
+    frame = pp.patch(
+        model, pairs, metrics, component=COMPONENTS, heads=[0, 3], direction=direction, generate=4
+    ).frame
+    assert len(frame) == 3 * 5 * 6
+    for row in frame.itertuples():
+        arguments = {"rows": pair.alignment, "decode": model.vocabulary.decode}
+        assert row.patched == pytest.approx(
+            expected(hf, pair, row.metric, [cell_of(row)], into=into, **arguments), abs=1e-4
+        ), row
+    for row in frame.drop_duplicates("metric").itertuples():
+        unpatched = [expected(hf, pair, row.metric, [], into=side, **arguments) for side in (0, 1)]
+        assert [row.clean, row.perturbed] == pytest.approx(unpatched, abs=1e-4)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+)
+def test_pretrained_sweeps_match_hugging_face_on_every_path(texts, name):
+    model, hf = pretrained(name)
+    pairs, heads = pp.perturb(model, texts[:1], "token", 0.3), [(0, 1), (0, 7), (2, 5), (4, 7), (5, 1)]
+    truth = [
+        expected(hf, pairs[0], m, [("head", *head)], pairs[0].alignment)
+        for head in heads
+        for m in ("kl", "nll")
+    ]
+    for engine, precision in (("hooks", "auto"), ("fused", "float32"), ("fused", "bfloat16")):
+        result = pp.patch(
+            pp.load_model(model, engine=engine), pairs, ["kl", "nll"], heads=heads, precision=precision
+        )
+        np.testing.assert_allclose(result.frame["patched"], truth, atol=5e-4, rtol=0)
+        assert ("bfloat16" in result.info["precision"]) == (precision == "bfloat16")
+
+
+@pytest.mark.parametrize("heads", [None, [(1, 2)]])
+@pytest.mark.parametrize("kind", FUSED)
+def test_reduced_precision_keeps_the_tolerance_even_for_large_effects(texts, kind, heads):
+    pairs = pp.perturb(tiny(kind)[0], texts[:2], "shuffle", 0.3, max_tokens=100)
+    low, full = (
+        pp.patch(tiny(kind)[0], pairs, ["kl", "nll"], heads=heads, precision=p).frame
+        for p in ("bfloat16", "float32")
+    )
+    np.testing.assert_allclose(low["patched"], full["patched"], atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_nll_matches_transformer_lens(texts, kind):
+    bridge = tiny(kind)[0]
+    pairs = pp.perturb(bridge, texts[:1], "token", max_tokens=20)
+    clean, perturbed = (tokens[None] for tokens in pairs[0].tokens)
+    with torch.no_grad():
+        theirs = get_act_patch_attn_head_out_all_pos(
+            bridge,
+            perturbed,
+            bridge.run_with_cache(clean)[1],
+            lambda logits: bridge.loss_fn(logits, perturbed),
+        )
+    np.testing.assert_allclose(pp.patch(bridge, pairs, "nll").frame["patched"], theirs.flatten(), atol=1e-4)
+
+
+@pytest.mark.hub
+def test_indirect_object_circuit(gpt2):
+    data = pp.load_pairs(Path(__file__).parents[2] / "data" / "ioi.csv")
+    pairs = pp.Pairs.from_texts(gpt2, data["clean"], data["perturbed"])
+    result = pp.patch(gpt2, pairs, pp.LogitDiff(data["correct"], data["incorrect"]))
+    recovery = result.summary().set_index(["layer", "head"])["recovery"]
+    assert {(9, 9), (8, 6), (8, 10), (5, 5)} <= set(recovery.nlargest(6).index)
+    assert set(recovery.nsmallest(2).index) == {(10, 7), (11, 10)}
+    bridge, (clean, perturbed) = gpt2.bridge, (tokens[None] for tokens in pairs[0].tokens)
+    right, wrong = (bridge.to_single_token(data[column][0]) for column in ("correct", "incorrect"))
+    with torch.no_grad():
+        theirs = get_act_patch_attn_head_out_all_pos(
+            bridge, perturbed, bridge.run_with_cache(clean)[1], lambda x: x[0, -1, right] - x[0, -1, wrong]
+        )
+    np.testing.assert_allclose(result.select(sample=0).frame["patched"], theirs.flatten(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["exact", "attribution", "screened"])
+def test_a_pair_with_itself_changes_nothing_and_has_no_recovery(model, texts, method):
+    result = pp.patch(
+        model,
+        pp.perturb(model, texts[:2], "char", 0, max_tokens=20),
+        ["kl", "nll"],
+        component=COMPONENTS,
+        method=method,
+    )
+    assert (result.frame["patched"] == result.frame["clean"]).all()
+    assert result.summary()["recovery"].isna().all()
+    assert set(result.summary()["reason"]) == {"the clean-to-perturbed gap is near the engine's error"}
+
+
+@pytest.mark.parametrize("kind", ["char", "typo", "token", "shuffle", "word", "synonym"])
+def test_the_last_residual_recovers_everything(model, texts, kind):
+    summary = pp.patch(
+        model, pp.perturb(model, texts[:3], kind, max_tokens=25), component="residual", layers=2
+    ).summary()
+    assert summary["recovery"].tolist() == pytest.approx([1], abs=1e-5)
+
+
+@pytest.mark.parametrize("positions", ["edited", "untouched", [3, 8, -1]])
+def test_position_selection(model, texts, positions):
+    pairs = pp.perturb(model, texts[:1], "typo", 0.1, max_tokens=20)
+    pair, rows = pairs[0], pairs[0].alignment
+    chosen = {"edited": ~pair.untouched, "untouched": pair.untouched}.get(
+        str(positions), torch.isin(rows[:, 0], torch.tensor([3, 8, 20]))
+    )
+    for row in pp.patch(model, pairs, layers=1, positions=positions).frame.itertuples():
+        assert row.patched == pytest.approx(
+            expected(tiny("gpt2")[1], pair, "kl", [cell_of(row)], rows[chosen]), abs=1e-4
+        )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
+def test_by_position(texts, kind):
+    bridge, hf = tiny(kind)
+    pairs = pp.perturb(bridge, texts[:1], "typo", 0.1, max_tokens=14)
+    pair, frame = (
+        pairs[0],
+        pp.patch(bridge, pairs, component=["residual", "head"], heads=1, by_position=True).frame,
+    )
+    assert len(frame) == 6 * len(pair.alignment)
+    for row in frame.itertuples():
+        rows = pair.alignment[pair.alignment[:, 0] == row.position]
+        assert row.patched == pytest.approx(expected(hf, pair, "kl", [cell_of(row)], rows), abs=1e-4)
+
+
+@pytest.mark.parametrize("ablation", ["zero", "mean"])
+def test_ablation(model, texts, ablation):
+    pairs, hf = pp.perturb(model, texts[:2], "token", max_tokens=12), tiny("gpt2")[1]
+    outputs = torch.stack([oracle.activation(hf, pair.clean_tokens, "mlp", 1) for pair in pairs])
+    value = (
+        0
+        if ablation == "zero"
+        else torch.cat([outputs[:, :1].mean(0), outputs[:, 1:].mean((0, 1)).expand(12, -1)])
+    )
+    frame = pp.patch(
+        model, pairs, "nll", component="mlp", layers=1, ablation=ablation, direction="perturbed_to_clean"
+    ).frame
+    truth = [
+        expected(hf, pair, "nll", [("mlp", 1, None)], pair.alignment, into=0, value=value) for pair in pairs
+    ]
+    np.testing.assert_allclose(frame["patched"], truth, atol=1e-4)
+
+
+def test_the_last_position_is_patchable_for_logit_diff_without_changing_other_metrics(model):
+    pairs = pp.Pairs.from_tokens(model, [[3, 4, 5, 6]], [[3, 40, 5, 6, 7, 8]])
+    both = pp.patch(model, pairs, ["kl", pp.LogitDiff([7], [9])], component="residual", layers=2)
+    assert both.summary()["recovery"].tolist() == pytest.approx([1, 1], abs=1e-4)
+
+
+@pytest.mark.parametrize("direction", ["clean_to_perturbed", "perturbed_to_clean"])
+@pytest.mark.parametrize(
+    ("kind", "engine"), [("gpt2", "fused"), ("gpt_neox", "fused"), ("qwen2", "fused"), ("qwen2", "hooks")]
+)
+def test_attribution_is_the_slope_of_a_small_patch(texts, kind, engine, direction):
+    model, hf = pp.load_model(tiny(kind)[0], engine=engine), tiny_hf(kind).double()
+    pairs, into = (
+        pp.perturb(model, texts[:1], "typo", 0.1, max_tokens=15),
+        int(direction == "clean_to_perturbed"),
+    )
+    pair, metrics = pairs[0], ["clean_nll", pp.LogitDiff(7, 9), peak, *["kl"] * into]
+    with torch.inference_mode():
+        frame = pp.patch(
+            model, pairs, metrics, component=COMPONENTS, heads=2, method="attribution", direction=direction
+        ).frame
+    assert not frame["exact"].any()
+    for row in frame.itertuples():
+        own, other = (
+            oracle.activation(hf, pair.tokens[s], row.component, row.layer)[pair.alignment[:, s]]
+            for s in (into, 1 - into)
+        )
+        part = slice(16, 24) if row.component == "head" else slice(None)
+        up, down = (
+            expected(
+                hf, pair, row.metric, [cell_of(row)], pair.alignment, into, (own + h * (other - own))[:, part]
+            )
+            for h in (1e-3, -1e-3)
+        )
+        assert row.patched - (row.perturbed if into else row.clean) == pytest.approx(
+            (up - down) / 2e-3, abs=2e-3, rel=1e-2
+        )
+
+
+def test_screening_verifies_the_top_and_a_few_others(model, texts):
+    pairs = pp.perturb(model, texts[:3], "token", max_tokens=20)
+    exact, estimated, screened = (
+        pp.patch(model, pairs, method=m, top=3) for m in ("exact", "attribution", "screened")
+    )
+    verified = screened.frame["exact"]
+    np.testing.assert_allclose(
+        screened.frame["patched"],
+        np.where(verified, exact.frame["patched"], estimated.frame["patched"]),
+        atol=1e-5,
+    )
+    top = estimated.summary().set_index(["layer", "head"])["effect"].abs().nlargest(3).index
+    assert set(map(tuple, screened.select(screened="top").frame[["layer", "head"]].to_numpy())) == set(top)
+    assert screened.agreement().set_index("cells")["count"].to_dict() == {"all": 7, "random": 4, "top": 3}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metric": "nll"}, "use 'kl' or 'clean_nll'"),
+        ({"metric": "divergence", "method": "attribution"}, "no gradient"),
+        ({"metric": "generation_divergence", "method": "screened"}, "no gradient"),
+        ({"method": "attribution", "direction": "perturbed_to_clean"}, "gradient there is zero"),
+        ({"metric": lambda logits: logits.argmax().float(), "method": "attribution"}, "no gradient"),
+        ({"metric": lambda logits: logits[0, -1]}, "return one number"),
+        ({"metric": pp.LogitDiff(" zzqq", " the")}, "LogitDiff needs one"),
+        ({"metric": pp.LogitDiff([1, 2, 3], [4, 5, 6])}, "3 answers for 2 samples"),
+        ({"heads": 4}, "from 0 to 3"),
+        ({"layers": [-1]}, "from 0 to 2"),
+        ({"positions": [99]}, "clean positions"),
+    ],
+)
+def test_refusals(model, texts, options, message):
+    with pytest.raises(pp.InputError, match=message):
+        pp.patch(model, pp.perturb(model, texts[:2], "char", max_tokens=10), **options)
+
+
+def test_causal_test_patches_sets_together_and_finds_the_heads_that_matter(texts):
+    hf, scores = tiny_hf("gpt2"), torch.zeros(3, 4)
+    for layer, block in enumerate(hf.transformer.h):
+        block.attn.c_proj.weight.data[8:] *= 0.01  # head 0 does all the work
+        scores[layer, 0] = 3 - layer
+    bridge = boot(hf)
+    pairs = pp.perturb(bridge, texts[:4], "token", max_tokens=20)
+    test = pp.causal_test(bridge, pairs, scores, k=[1, 2, 3], n_random=999)
+    truth = expected(hf, pairs[0], "kl", [("head", 0, 0), ("head", 1, 0)], pairs[0].alignment)
+    assert test.select(sample=0, draw=0, k=2).frame["patched"][0] == pytest.approx(truth, abs=1e-4)
+    last = test.summary().iloc[-1]
+    assert last["recovery"] > last["null_high"] > last["null_low"]
+    assert test.p_value == pytest.approx(2 / 4**3, abs=0.02)
+    assert pp.causal_test(bridge, pairs, scores.roll(1, 1), k=[1, 2, 3]).p_value > 0.05

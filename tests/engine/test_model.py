@@ -1,0 +1,209 @@
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig
+
+import perturbprop as pp
+from perturbprop.engine import kernels
+from perturbprop.engine.fused import FusedEngine
+from perturbprop.engine.hooks import HooksEngine
+from tests import oracle
+from tests.models import HOOKS_ONLY, boot, tiny, tiny_hf
+
+TOKENS = torch.arange(300, 330)
+
+
+def nll(model):
+    result = pp.compare(model, pp.Pairs.from_tokens(model, TOKENS, TOKENS.flip(0)), generate=2)
+    return result.behavior.frame["nll_clean"][0], result.info["engine"]
+
+
+def own_nll(bridge):
+    with torch.no_grad():
+        return pytest.approx(oracle.nll(bridge(TOKENS[None])[0], TOKENS), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", HOOKS_ONLY)
+def test_fused_refuses_what_it_does_not_know(kind):
+    with pytest.raises(pp.InputError, match="engine='auto'"):
+        pp.load_model(tiny(kind)[0], engine="fused")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "engine"),
+    [
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}, "hooks"),
+        ("llama", {"hidden_act": "tanh"}, "hooks"),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16}, "fused"),
+        ("gpt_neox", {"use_parallel_residual": False}, "fused"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "fused"),
+    ],
+)
+def test_unusual_configurations(kind, changes, engine):
+    hf = tiny_hf(kind, **changes)
+    assert nll(boot(hf)) == (pytest.approx(oracle.nll(oracle.logits(hf, TOKENS), TOKENS), abs=1e-4), engine)
+
+
+def test_the_probe_catches_a_changed_forward():
+    bridge = boot(tiny_hf("llama"))
+    assert nll(bridge)[1] == "fused"
+    bridge.blocks[1].mlp.original_component.act_fn.forward = torch.tanh
+    assert nll(bridge) == (own_nll(bridge), "hooks")
+
+
+@pytest.mark.parametrize("how", ["lens", "torch", "logits"])
+def test_a_users_hooks_apply_and_stay(how):
+    bridge = boot(tiny_hf("gpt2"))
+    before = nll(bridge)
+    if how == "torch":
+        bridge.blocks[1].mlp.register_forward_hook(lambda module, inputs, output: 0 * output)
+    else:
+        bridge.add_hook(
+            "blocks.1.attn.hook_z" if how == "lens" else "unembed.hook_out", lambda x, hook: 0.1 * x
+        )
+    hooked = own_nll(bridge)
+    assert nll(bridge) == (hooked, "hooks")
+    assert before[0] != hooked
+    assert nll(bridge)[0] == hooked
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "qwen2"])
+def test_edited_weights_are_used(texts, kind):
+    model = pp.load_model(boot(tiny_hf(kind)), precision="bfloat16")
+    pairs = pp.perturb(model, texts[:1], "token", max_tokens=30)
+    before, swept = nll(model)[0], pp.patch(model, pairs).frame
+    model.bridge.blocks[0].attn.W_V.data.mul_(-2)
+    assert nll(model) == (own_nll(model.bridge), "fused")
+    assert before != own_nll(model.bridge)
+    after = pp.patch(model, pairs).frame["patched"]
+    np.testing.assert_allclose(
+        after, pp.patch(pp.load_model(model, engine="hooks"), pairs).frame["patched"], atol=5e-4
+    )
+    assert (after - swept["patched"]).abs().max() > 0.01
+
+
+def test_compatibility_mode_is_recorded_and_right():
+    bridge = boot(tiny_hf("gpt2"))
+    before = nll(bridge)[0]
+    bridge.enable_compatibility_mode(disable_warnings=True)
+    assert nll(bridge)[0] == pytest.approx(before, abs=1e-4)
+    assert pp.compare(bridge, pp.Pairs.from_tokens(bridge, TOKENS, TOKENS), generate=0).info[
+        "compatibility_mode"
+    ]
+
+
+@pytest.mark.parametrize("interrupt", [False, True])
+@pytest.mark.parametrize("engine", ["fused", "hooks"])
+def test_the_model_is_left_as_it_was_found(texts, monkeypatch, engine, interrupt):
+    bridge = boot(tiny_hf("gpt2"))
+    expected = nll(bridge)[0]
+    bridge.train()
+    bridge.blocks[0].eval()
+    next(bridge.original_model.parameters()).requires_grad_(False)
+
+    def state():
+        modules = [
+            (m.training, len(m._forward_hooks), len(m._backward_hooks), len(getattr(m, "fwd_hooks", ())))
+            for m in bridge.modules()
+        ]
+        return (
+            modules,
+            [(p.requires_grad, p.grad, float(p.detach().sum())) for p in bridge.original_model.parameters()],
+            torch.is_grad_enabled(),
+        )
+
+    model, before = pp.load_model(bridge, engine=engine), state()
+    assert nll(model)[0] == pytest.approx(expected, abs=1e-4)  # no dropout
+    if interrupt:
+
+        def stop(*_, **__):
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(torch, "zeros_like", stop)  # inside a hook of the gradient pass
+        with pytest.raises(KeyboardInterrupt):
+            pp.hotflip(model, texts[:1], max_tokens=10, candidates=3)
+    else:
+        pp.hotflip(model, texts[:1], max_tokens=10, candidates=3)
+    assert state() == before
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("engine", ["fused", "hooks"])
+def test_half_precision_models_accumulate_in_float32(texts, dtype, engine):
+    hf = tiny_hf("llama").to(dtype)
+    model = pp.load_model(boot(hf), engine=engine)
+    value = nll(model)[0]
+    assert value == pytest.approx(oracle.nll(oracle.logits(hf, TOKENS), TOKENS), abs=0.03)
+    assert value != float(torch.tensor(value).to(dtype))
+    pairs, _ = pp.hotflip(model, texts[:2], max_tokens=12, candidates=2)
+    for method in ("exact", "attribution"):
+        assert pp.patch(model, pairs, method=method).summary()["recovery"].notna().all()
+    assert pp.head_scores(model, pairs).frame.notna().all().all()
+
+
+@pytest.mark.parametrize("engine", [FusedEngine, HooksEngine])
+def test_batches_shrink_when_memory_runs_out(model, texts, monkeypatch, engine):
+    model = pp.load_model(model, engine=engine.name)
+    pairs = pp.perturb(model, texts[:8], "token", max_tokens=20)
+
+    def results():
+        attack = pp.hotflip(model, texts[:1], max_tokens=10, candidates=9)[0]
+        return [
+            *pp.compare(model, pairs, generate=2).to_frame()["value"],
+            *pp.patch(model, pairs[:1]).frame["patched"],
+            *attack.steps["loss"],
+        ]
+
+    expected, refused = results(), []
+    for name in ("forward", "forward_patched"):
+
+        def scarce(self, *arguments, original=getattr(engine, name), index=int(name != "forward")):
+            if len(arguments[index]) > 2:
+                refused.append(len(arguments[index]))
+                raise torch.OutOfMemoryError("out of memory")
+            return original(self, *arguments)
+
+        monkeypatch.setattr(engine, name, scarce)
+    np.testing.assert_allclose(results(), expected, atol=1e-4)
+    assert {8, 9, 12} <= set(refused)
+
+
+def test_batch_sizes_follow_the_budget(model):
+    sizes = []
+    for budget in (0.001, 1):
+        with pp.load_model(model, memory_gb=budget).session() as engine:
+            sizes.append(engine.batch_size(32))
+    assert sizes == [1, 24]
+
+
+def test_results_are_the_same_without_the_private_operators(model, texts, monkeypatch):
+    pairs = pp.perturb(model, texts[:1], "token", 0.05, max_tokens=60)
+    expected = pp.patch(model, pairs, precision="float32").frame["patched"]
+    monkeypatch.setattr(kernels, "_uses_onednn", lambda weight: False)
+    monkeypatch.setattr(kernels, "_int8_is_exact", lambda device: False)
+    for precision in ("float32", "bfloat16"):
+        np.testing.assert_allclose(
+            pp.patch(model, pairs, precision=precision).frame["patched"], expected, atol=5e-4
+        )
+
+
+def test_loading_errors_name_the_remedy(tmp_path, model_folder):
+    assert pp.load_model(model_folder, dtype="bfloat16").bridge.W_U.dtype == torch.bfloat16
+    AutoConfig.for_model("bert").save_pretrained(tmp_path / "bert")
+    (tmp_path / "remote").mkdir()
+    (tmp_path / "remote" / "config.json").write_text(
+        '{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}'
+    )
+    (tmp_path / "remote" / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    for source, message in (
+        ("bert", "encoder model"),
+        ("remote", "trust_remote_code"),
+        ("absent", "give a Hub name"),
+    ):
+        with pytest.raises(pp.InputError, match=message):
+            pp.load_model(tmp_path / source)
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(pp.InputError, match="device='cpu'"):
+        pp.load_model(model_folder, device="cuda:99")
+    with pytest.raises(pp.InputError, match="scale_attn_weights"):
+        pp.load_model(boot(tiny_hf("gpt2", scale_attn_weights=False)))
