@@ -1,3 +1,7 @@
+import os
+import re
+import shutil
+
 import pytest
 from hypothesis import settings
 
@@ -31,3 +35,44 @@ def model_folder(tmp_path_factory):
     from tests.models import save_tiny
 
     return save_tiny(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def study(model_folder, tmp_path_factory):
+    """An uninterrupted run of every analysis."""
+    from tests.studies import small
+
+    return small(model_folder).run(tmp_path_factory.mktemp("study"), progress=False)
+
+
+@pytest.fixture
+def chromium():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None and not os.environ.get("CI"):
+        pytest.skip("needs Chromium on PATH")
+    return path
+
+
+@pytest.fixture
+def browser(chromium):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser):
+    """A page that can reach nothing but files and 127.0.0.1. `page.problems` lists errors and attempts."""
+    page = browser.new_page(viewport={"width": 1400, "height": 1500})
+    page.problems = []
+
+    def refuse(route):
+        page.problems.append(route.request.url)
+        route.abort()
+
+    page.route(re.compile(r"^https?://(?!127\.0\.0\.1[:/])"), refuse)
+    page.on("pageerror", lambda error: page.problems.append(str(error)))
+    page.on("console", lambda message: message.type == "error" and page.problems.append(message.text))
+    yield page
+    page.close()

@@ -30,11 +30,9 @@ for command in (
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit status: 0 done, 1 a model or the run failed, 2 bad input, 130 interrupted."""
-    for name, value in (
-        ("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1"),
-        ("TRANSFORMERS_VERBOSITY", "error"),
-    ):
-        os.environ.setdefault(name, value)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    for library in ("HF_HUB", "TRANSFORMERS"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         with warnings.catch_warnings():
@@ -45,7 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
         status = 2
     except Exception as error:
         if hasattr(error, "format_message"):  # the parser's own
-            say(f"Error: {error.format_message()} See --help.", error=True)
+            say(f"Error: {error.format_message().rstrip('.')}. See --help.", error=True)
             status = 2
         elif os.environ.get("PERTURBPROP_DEBUG"):
             raise

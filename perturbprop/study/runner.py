@@ -75,6 +75,8 @@ def _run_model(name: str, plan: Plan, store: Store, executor: Executor, progress
     same_revision = store.manifest["models"].get(name, {}).get("revision") == plan.study.revisions.get(name)
     if not tasks and from_hub and same_revision:
         return
+    if isinstance(model, str):
+        _check_selection(model, plan.study)
     source, run = Source.of(plan.study, model), uuid.uuid4().hex
     # Loading comes first, so that a failure or other weights show before any work is done.
     for identity, _ in executor(source, run, [None]):
@@ -91,6 +93,19 @@ def _run_model(name: str, plan: Plan, store: Store, executor: Executor, progress
                 for unit, tables in done.items():
                     store.write(unit, tables)
                 bar.update(min(100 - bar.n, 100 * sum(_cost(unit, plan) for unit in done) / total))
+
+
+def _check_selection(name: str, study: Study) -> None:
+    """Refuse a layer or head that the model lacks, from its config alone."""
+    from perturbprop.analyses.patching.sweep import select_cells
+    from perturbprop.engine.loading import read_config
+
+    sweep = study.patching
+    if sweep.layers is not None or sweep.heads is not None:
+        config = read_config(name, study.revisions.get(name), study.trust_remote_code)[1].get_text_config()
+        select_cells(
+            config.num_hidden_layers, config.num_attention_heads, sweep.component, sweep.layers, sweep.heads
+        )
 
 
 def _with_attacks(tasks: Iterable[Task], store: Store) -> Iterator[Task]:

@@ -66,7 +66,7 @@ def causal_test(
     distinct = {cells: index for index, cells in enumerate(dict.fromkeys(sets))}
     draws, counts = np.repeat(np.arange(len(rankings)), len(sizes)), np.tile(sizes, len(rankings))
 
-    cells = select_cells(model, "head", None, None)
+    cells = select_cells(*shape, "head", None, None)
     sweep = Sweep(model, pairs, metric, cells, direction, "all", ablation, None, 32, "float32")
     with model.session() as engine:
         blocks = [

@@ -51,7 +51,7 @@ def patch(
     model.check(pairs)
     check_choice("method", method, METHODS)
     check_count("top", top)
-    cells = select_cells(model, component, layers, heads)
+    cells = select_cells(model.n_layers, model.n_heads, component, layers, heads)
     sweep = Sweep(model, pairs, metric, cells, direction, positions, ablation, mean_over, generate, precision)
     if method != "exact":
         _check_gradients(sweep.metrics, direction)
@@ -93,21 +93,21 @@ def _listed(given: Any) -> list[Any]:
     return [given] if isinstance(given, str | Integral) else list(given)
 
 
-def select_cells(model: Model, component: Any, layers: Any, heads: Any) -> list[Cell]:
+def select_cells(n_layers: int, n_heads: int, component: Any, layers: Any, heads: Any) -> list[Cell]:
     """`heads` holds head numbers, taken in every chosen layer, or (layer, head) pairs."""
     components = _listed(component)
     for one in components:
         check_choice("component", one, SITES)
     if heads is not None and "head" not in components:
         raise InputError("heads= selects among heads: use it with component='head'.")
-    layers = list(range(model.n_layers)) if layers is None else _listed(layers)
+    layers = list(range(n_layers)) if layers is None else _listed(layers)
     chosen = set()
-    for head in range(model.n_heads) if heads is None else _listed(heads):
+    for head in range(n_heads) if heads is None else _listed(heads):
         chosen |= {tuple(head)} if isinstance(head, list | tuple) else {(layer, head) for layer in layers}
     for layer in [*layers, *(layer for layer, _ in chosen)]:
-        check_index("layer", layer, model.n_layers)
+        check_index("layer", layer, n_layers)
     for _, head in chosen:
-        check_index("head", head, model.n_heads)
+        check_index("head", head, n_heads)
     cells = []
     for one in dict.fromkeys(components):
         if one == "head":

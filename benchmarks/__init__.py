@@ -1,0 +1,1 @@
+"""Speed and memory targets, each beside its peer in one run: `python -m benchmarks --help`."""

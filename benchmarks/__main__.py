@@ -1,0 +1,32 @@
+import argparse
+import os
+
+os.environ.setdefault("TQDM_DISABLE", "1")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import perturbprop as pp
+from benchmarks import attacks, levels, limits, sweeps
+from benchmarks.harness import BENCHMARKS, MISSED, describe_machine
+from perturbprop.inputs.texts import select_as_paper
+
+del attacks, levels, limits, sweeps  # imported to register their benchmarks
+
+parser = argparse.ArgumentParser(
+    description="Exits with 1 if a target is missed. Run nothing else beside it."
+)
+parser.add_argument(
+    "names", nargs="+", choices=["all", *BENCHMARKS], metavar="NAME", help=", ".join(["all", *BENCHMARKS])
+)
+parser.add_argument("--texts", default="wikitext2", help="wikitext2, or a file of at least 32 long passages")
+arguments = parser.parse_args()
+
+texts = (
+    select_as_paper(pp.load_texts(arguments.texts))
+    if arguments.texts != "wikitext2"
+    else pp.load_texts("wikitext2")
+)
+print(describe_machine())
+for name in BENCHMARKS if "all" in arguments.names else arguments.names:
+    print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
+    BENCHMARKS[name](texts)
+raise SystemExit(bool(MISSED))

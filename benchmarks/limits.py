@@ -1,0 +1,145 @@
+"""Memory, scaling and the interfaces. Memory is each process's peak resident size, on Linux."""
+
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import perturbprop as pp
+from benchmarks.harness import GPT2, benchmark, loaded, report, timed
+
+COMMAND = [sys.executable, "-m", "perturbprop"]
+QWEN_SHAPE = {
+    "vocab_size": 151936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+
+
+def peak_gb():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+
+
+def in_own_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def every_analysis(name, texts, max_tokens, n):
+    """Each kind of work at its full batch size, on few layers and steps, which do not add to the peak."""
+    model = pp.load_model(name)
+    last, quiet = model.n_layers - 1, {"progress": False}
+    for kind in ("char" if max_tokens == 128 else "shuffle", "token"):
+        pairs = pp.perturb(model, texts[:n], kind, 0.3, max_tokens=max_tokens)
+        pp.compare(model, pairs, generate=4, **quiet)
+    scores = pp.head_scores(model, pairs[:2], **quiet)
+    pp.patch(model, pairs[:1], layers=[last - 1, last], **quiet)
+    pp.patch(model, pairs[:1], ["divergence", "generation_divergence"], layers=last, generate=2, **quiet)
+    pp.patch(model, pairs[:1], component=["head", "mlp"], method="screened", top=2, **quiet)
+    pp.hotflip(model, texts[:1], 1 / max_tokens, max_tokens=max_tokens, candidates=12, **quiet)
+    pp.inspect_head(model, pairs[0], 0, 0, scores=scores)
+    return peak_gb()
+
+
+def save_random_qwen(folder):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **QWEN_SHAPE)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
+
+
+@benchmark
+def memory(texts):
+    """peak GB over every analysis (not a timing)"""
+    long = [" ".join(texts[i : i + 10]) for i in range(3)]
+    report("GPT-2 at 1,024 tokens", in_own_process(every_analysis, GPT2, long, 1023, 3), most=6)
+    with tempfile.TemporaryDirectory() as folder:
+        in_own_process(save_random_qwen, folder)
+        report(
+            "Qwen2.5-0.5B's shape, random weights",
+            in_own_process(every_analysis, folder, texts, 128, 8),
+            most=12,
+        )
+    report(
+        "GPT-2 large", in_own_process(every_analysis, "openai-community/gpt2-large", texts, 128, 8), most=12
+    )
+
+
+def compare_many(texts):
+    model = loaded(GPT2)
+    return timed(lambda: pp.compare(model, pp.perturb(model, texts, "token"), generate=0, progress=False))[
+        0
+    ], peak_gb()
+
+
+@benchmark
+def scaling(texts):
+    """compare on 160 passages against 16"""
+    few, many = (in_own_process(compare_many, (texts * 5)[:n]) for n in (16, 160))
+    report("time", many[0] / few[0], most=11, detail=f"{many[0]:.3g} s against {few[0]:.3g} s")
+    report("peak memory", many[1] / few[1], most=1.2, detail=f"{many[1]:.3g} GB against {few[1]:.3g} GB")
+
+
+def run_demo(out):
+    from perturbprop.cli import main
+
+    try:
+        main(["run", str(Path(__file__).parents[1] / "data" / "demo.toml"), "--out", out, "--no-progress"])
+    except SystemExit as stop:
+        assert not stop.code
+    return peak_gb()
+
+
+@benchmark
+def demo(texts):
+    """what make demo runs, into an empty folder"""
+    with tempfile.TemporaryDirectory() as out:
+        seconds, peak = timed(lambda: in_own_process(run_demo, out))
+    report("seconds", seconds, most=180)
+    report("peak GB", peak, most=4)
+
+
+@benchmark
+def interfaces(texts):
+    """seconds for --help, for switching heads on GPT-2 at 128 tokens, and for the reproduction's report"""
+    report(
+        "--help",
+        timed(lambda: subprocess.run([*COMMAND, "--help"], capture_output=True, check=True), 3)[0],
+        most=0.5,
+    )
+    model = loaded(GPT2)
+    pairs = pp.perturb(model, texts[:2], "token", 0.3)
+    scores = pp.head_scores(model, pairs, progress=False)
+    explorer = pp.explore(model, pairs, scores=scores)
+    report(
+        "explore: switching heads",
+        np.median([timed(lambda i=i: explorer.select(i, i))[0] for i in range(12)]),
+        most=0.2,
+    )
+    times = [
+        timed(lambda i=i: pp.inspect_head(model, pairs[0], i, i, scores=scores).plot())[0] for i in range(12)
+    ]
+    report("inspect_head and its figure", np.median(times), most=0.2)
+
+    folder = Path("outputs/reproduction")
+    if not folder.exists():
+        print("  The report is timed once `perturbprop reproduce --model gpt2` has run.")
+        return
+    rows = pd.read_parquet(folder / "behavior.parquet")
+    size = f"{rows['sample'].nunique()} passages, {len(rows.groupby(['model', 'perturbation', 'rate']))} conditions"
+    report(
+        "report",
+        timed(lambda: subprocess.run([*COMMAND, "report", folder], capture_output=True, check=True))[0],
+        most=20,
+        detail=size,
+    )
+    report("report, MB", (folder / "report.html").stat().st_size / 1e6, most=15)

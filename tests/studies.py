@@ -1,0 +1,38 @@
+"""Small studies that several test modules share."""
+
+import pandas as pd
+
+import perturbprop as pp
+
+# Every way in which text could be taken for markup, a formula or a terminal command.
+HOSTILE = "=1+1 </script><script>window.hacked=1</script> <b>bold</b> $x$ 😀 שלום the the the\nnext \x1b[31m [red]end[/red] &amp;"
+
+
+def small(models, **changes):
+    settings = {
+        "texts": pp.load_texts("sample")[:18],
+        "perturbations": ["typo", "token"],
+        "rates": [0.1, 0.3],
+        "analyses": ["behavior", "geometry", "attention", "patching", "hotflip"],
+        "max_tokens": 24,
+        "generate": 2,
+        "patching": {"passages": 9, "rates": 0.3, "metrics": ["kl", "clean_nll"]},
+        "hotflip": {"passages": 9, "rates": 0.1, "candidates": 3, "shortlists": [1]},
+    }
+    return pp.Study(models=models, **settings | changes)
+
+
+def cheap(models, **changes):
+    settings = {"texts": pp.load_texts("sample")[:10], "perturbations": "token", "analyses": "behavior"}
+    return pp.Study(models=models, **settings | {"max_tokens": 20, "generate": 0} | changes)
+
+
+def assert_same_tables(found, expected):
+    assert found.complete
+    assert found.frames.keys() == expected.frames.keys()
+    for name in expected.frames:
+        left, right = (
+            pd.read_parquet(study.folder / f"{name}.parquet").drop(columns="seconds", errors="ignore")
+            for study in (found, expected)
+        )
+        pd.testing.assert_frame_equal(left, right, atol=1e-4, rtol=1e-4, obj=name)
