@@ -11,9 +11,7 @@ from perturbprop.inputs.texts import select_as_paper
 
 del attacks, levels, limits, sweeps  # imported to register their benchmarks
 
-parser = argparse.ArgumentParser(
-    description="Exits with 1 if a target is missed. Run nothing else beside it."
-)
+parser = argparse.ArgumentParser(description="Exits with 1 if a target is missed. Run nothing else beside it.")
 parser.add_argument(
     "names", nargs="+", choices=["all", *BENCHMARKS], metavar="NAME", help=", ".join(["all", *BENCHMARKS])
 )
@@ -21,9 +19,7 @@ parser.add_argument("--texts", default="wikitext2", help="wikitext2, or a file o
 arguments = parser.parse_args()
 
 texts = (
-    select_as_paper(pp.load_texts(arguments.texts))
-    if arguments.texts != "wikitext2"
-    else pp.load_texts("wikitext2")
+    select_as_paper(pp.load_texts(arguments.texts)) if arguments.texts != "wikitext2" else pp.load_texts("wikitext2")
 )
 print(describe_machine())
 for name in BENCHMARKS if "all" in arguments.names else arguments.names:

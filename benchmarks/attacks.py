@@ -14,9 +14,7 @@ def hotflip(texts):
     fast, (attack, _) = timed(lambda: pp.hotflip(model, texts[:2], search="fast", progress=False))
     exact, _ = timed(lambda: pp.hotflip(model, texts[:2], progress=False))
     tokens, steps = attack[0].clean_tokens.to(hf.device), attack.steps
-    per_step = np.mean(
-        [timed(lambda p=p: hotflip_step(hf, tokens, p, 50, [50256]))[0] for p in steps["position"][:2]]
-    )
+    per_step = np.mean([timed(lambda p=p: hotflip_step(hf, tokens, p, 50, [50256]))[0] for p in steps["position"][:2]])
     report_speedup("exact", exact / 2, per_step * len(steps) / 2, 5)
     report_speedup("fast", fast / 2, per_step * len(steps) / 2, 25)
 

@@ -19,9 +19,7 @@ def benchmark(function):
 
 
 def describe_machine():
-    where = (
-        torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} threads"
-    )
+    where = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} threads"
     return f"{platform.platform()}, {where}, torch {torch.__version__}"
 
 
@@ -34,11 +32,7 @@ def loaded(name):
 
 
 def plain(name):
-    return (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        .to(loaded(name).bridge.W_E.device)
-        .eval()
-    )
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(loaded(name).bridge.W_E.device).eval()
 
 
 def timed(work, repeats=1):

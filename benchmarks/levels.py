@@ -45,9 +45,7 @@ def plain_group(tokenizer, pairs, run, batch):
     """Every measure of 8 pairs but the CKA floor. `run` gives logits, states and patterns of a batch."""
     clouds = [], []
     for start in range(0, len(pairs), batch):
-        tokens = [
-            torch.stack([pair.tokens[side] for pair in pairs[start : start + batch]]) for side in (0, 1)
-        ]
+        tokens = [torch.stack([pair.tokens[side] for pair in pairs[start : start + batch]]) for side in (0, 1)]
         logits, states, patterns = zip(*map(run, tokens), strict=True)
         for row in range(len(tokens[0])):
             plain_behavior(
@@ -59,8 +57,7 @@ def plain_group(tokenizer, pairs, run, batch):
         for pattern in (*patterns[0], *patterns[1]):
             rows = pattern[:, :, 1:]
             (
-                -(rows * (rows + 1e-12).log()).sum(-1)
-                / torch.arange(2, rows.shape[-1] + 1, device=rows.device).log()
+                -(rows * (rows + 1e-12).log()).sum(-1) / torch.arange(2, rows.shape[-1] + 1, device=rows.device).log()
             ).mean(-1)
     return [plain_dimension(cloud) for cloud in clouds]
 
@@ -81,14 +78,9 @@ def compare(texts):
             [cache["pattern", i] for i in range(12)],
         )
 
-    theirs = (
-        min(timed(lambda b=b: plain_group(model.bridge.tokenizer, pairs[:8], run, b))[0] for b in (1, 2, 4))
-        / 8
-    )
+    theirs = min(timed(lambda b=b: plain_group(model.bridge.tokenizer, pairs[:8], run, b))[0] for b in (1, 2, 4)) / 8
     for size, target in ((32, 3), (8, None)):
-        ours = (
-            timed(lambda size=size: pp.compare(model, pairs[:size], generate=0, progress=False), 2)[0] / size
-        )
+        ours = timed(lambda size=size: pp.compare(model, pairs[:size], generate=0, progress=False), 2)[0] / size
         report_speedup(f"{size} pairs", ours, theirs, target)
 
 
@@ -103,9 +95,7 @@ def study(texts):
 
     # The script's cost is the same in every condition, so it is timed on one, at each batch size.
     pairs = pp.perturb(model, texts[:8], "char", 0.3, protocol="paper")
-    seconds = {
-        b: timed(lambda b=b: plain_group(model.bridge.tokenizer, pairs, run, b))[0] / 8 for b in (2, 1, 4)
-    }
+    seconds = {b: timed(lambda b=b: plain_group(model.bridge.tokenizer, pairs, run, b))[0] / 8 for b in (2, 1, 4)}
     settings = {
         "rates": [0.05, 0.3, 0.5],
         "protocol": "paper",
@@ -113,9 +103,9 @@ def study(texts):
         "analyses": ["behavior", "geometry"],
     }
     with tempfile.TemporaryDirectory() as out:
-        ours = timed(lambda: pp.Study(models=model, texts=texts[:32], **settings).run(out, progress=False))[
-            0
-        ] / (32 * 18)
+        ours = timed(lambda: pp.Study(models=model, texts=texts[:32], **settings).run(out, progress=False))[0] / (
+            32 * 18
+        )
     report_speedup("32 passages, with the store and the report", ours, seconds[1], 5)
     report_speedup("  against the script at its best batch size", ours, min(seconds.values()))
 
@@ -131,9 +121,7 @@ def copying(texts):
         attention = bridge.blocks[layer].attn
         written = bridge.W_E[tokens] @ (attention.W_V[head] @ attention.W_O[head])
         return (
-            torch.cat([(rows @ bridge.W_U).topk(5).indices for rows in written.split(500)])
-            .eq(tokens[:, None])
-            .any(1)
+            torch.cat([(rows @ bridge.W_U).topk(5).indices for rows in written.split(500)]).eq(tokens[:, None]).any(1)
         )
 
     theirs = 72 * timed(lambda: [unfactored(0, 0), unfactored(11, 3)])[0]
@@ -167,9 +155,7 @@ def perturbing(texts):
     peers = {
         "char": chars.RandomCharAug(action="substitute", **everywhere),
         "typo": chars.KeyboardAug(**everywhere),
-        "word": words.RandomWordAug(
-            "substitute", aug_p=0.3, aug_max=None, target_words=model.vocabulary.word_pool
-        ),
+        "word": words.RandomWordAug("substitute", aug_p=0.3, aug_max=None, target_words=model.vocabulary.word_pool),
         "shuffle": words.RandomWordAug("swap", aug_p=0.3, aug_max=None),
     }
     for kind in PERTURBATIONS:

@@ -69,16 +69,12 @@ def memory(texts):
             in_own_process(every_analysis, folder, texts, 128, 8),
             most=12,
         )
-    report(
-        "GPT-2 large", in_own_process(every_analysis, "openai-community/gpt2-large", texts, 128, 8), most=12
-    )
+    report("GPT-2 large", in_own_process(every_analysis, "openai-community/gpt2-large", texts, 128, 8), most=12)
 
 
 def compare_many(texts):
     model = loaded(GPT2)
-    return timed(lambda: pp.compare(model, pp.perturb(model, texts, "token"), generate=0, progress=False))[
-        0
-    ], peak_gb()
+    return timed(lambda: pp.compare(model, pp.perturb(model, texts, "token"), generate=0, progress=False))[0], peak_gb()
 
 
 @benchmark
@@ -125,9 +121,7 @@ def interfaces(texts):
         np.median([timed(lambda i=i: explorer.select(i, i))[0] for i in range(12)]),
         most=0.2,
     )
-    times = [
-        timed(lambda i=i: pp.inspect_head(model, pairs[0], i, i, scores=scores).plot())[0] for i in range(12)
-    ]
+    times = [timed(lambda i=i: pp.inspect_head(model, pairs[0], i, i, scores=scores).plot())[0] for i in range(12)]
     report("inspect_head and its figure", np.median(times), most=0.2)
 
     folder = Path("outputs/reproduction")

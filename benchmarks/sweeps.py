@@ -45,15 +45,11 @@ def lens_sweep(model, pairs, metric_of, batches, heads=None):
         }
         if count == len(cells):
             seconds, values = timed(
-                lambda: patching.get_act_patch_attn_head_out_all_pos(
-                    bridge, perturbed, cache, metric_of(perturbed)
-                )
+                lambda: patching.get_act_patch_attn_head_out_all_pos(bridge, perturbed, cache, metric_of(perturbed))
             )
         else:
             seconds, values = timed(
-                lambda: patching.generic_activation_patch(
-                    bridge, perturbed, cache, metric_of(perturbed), **arguments
-                )
+                lambda: patching.generic_activation_patch(bridge, perturbed, cache, metric_of(perturbed), **arguments)
             )
         return seconds / size * len(cells) / count, values.flatten().cpu().numpy()
 
@@ -71,9 +67,7 @@ def nnsight_sweep(name, pairs, metric_of, batches, **options):
 
     def projection(layer):
         return (
-            wrapped.transformer.h[layer].attn.c_proj
-            if name == GPT2
-            else wrapped.model.layers[layer].self_attn.o_proj
+            wrapped.transformer.h[layer].attn.c_proj if name == GPT2 else wrapped.model.layers[layer].self_attn.o_proj
         )
 
     def sweep(size, together, layers):

@@ -104,9 +104,7 @@ def distance(a, b):
 
 
 def continuation(hf, tokens, steps):
-    new = hf.generate(
-        tokens[None], attention_mask=torch.ones(1, len(tokens)), max_new_tokens=steps, do_sample=False
-    )
+    new = hf.generate(tokens[None], attention_mask=torch.ones(1, len(tokens)), max_new_tokens=steps, do_sample=False)
     return [token for token in new[0, len(tokens) :].tolist() if token != hf.config.eos_token_id]
 
 

@@ -5,7 +5,10 @@ import pandas as pd
 import perturbprop as pp
 
 # Every way in which text could be taken for markup, a formula or a terminal command.
-HOSTILE = "=1+1 </script><script>window.hacked=1</script> <b>bold</b> $x$ 😀 שלום the the the\nnext \x1b[31m [red]end[/red] &amp;"
+HOSTILE = (
+    "=1+1 </script><script>window.hacked=1</script> <b>bold</b> $x$ 😀 שלום the "
+    "the the\nnext \x1b[31m [red]end[/red] &amp;"
+)
 
 
 def small(models, **changes):

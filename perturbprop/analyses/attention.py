@@ -19,9 +19,7 @@ def mean_entropy(pair: Pair, side: int, run: Run, n_layers: int) -> Float[Tensor
     ends, first = pair.alignment[: rows.stop, side].to(run.tokens.device), max(1, rows.start)
     if first >= len(ends):
         return torch.full((n_layers, len(run["pattern", 0])), math.nan)
-    return torch.stack(
-        [span_entropy(run["pattern", layer], ends, first).mean(-1) for layer in range(n_layers)]
-    )
+    return torch.stack([span_entropy(run["pattern", layer], ends, first).mean(-1) for layer in range(n_layers)])
 
 
 def measure_attention(pair: Pair, clean: Run, perturbed: Run, n_layers: int) -> Block:

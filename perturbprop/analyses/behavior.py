@@ -27,23 +27,16 @@ def divergence(vocabulary: Vocabulary, clean: Sequence[int], perturbed: Sequence
 def generation_divergence(vocabulary: Vocabulary, clean: list[int], perturbed: list[int]) -> float:
     """The divergence of two continuations, over the steps that both had room for, each up to its end of text."""
     sides = [side[: min(len(clean), len(perturbed))] for side in (clean, perturbed)]
-    return divergence(
-        vocabulary, *(s[: s.index(vocabulary.eos)] if vocabulary.eos in s else s for s in sides)
-    )
+    return divergence(vocabulary, *(s[: s.index(vocabulary.eos)] if vocabulary.eos in s else s for s in sides))
 
 
-def measure_behavior(
-    pair: Pair, clean: Run, perturbed: Run, continuations: Sequence[list[int]] | None
-) -> Block:
+def measure_behavior(pair: Pair, clean: Run, perturbed: Run, continuations: Sequence[list[int]] | None) -> Block:
     vocabulary, compared = pair.vocabulary, pair.compared
     losses = [token_losses(run).cpu().double() for run in (clean, perturbed)]
     nll = [float(side.mean()) for side in losses]
-    sizes = [
-        sum(map(len, map(vocabulary.token_bytes, run.tokens[1:].tolist()))) for run in (clean, perturbed)
-    ]
+    sizes = [sum(map(len, map(vocabulary.token_bytes, run.tokens[1:].tolist()))) for run in (clean, perturbed)]
     bits = [
-        float(side.sum()) / math.log(2) / size if size else math.nan
-        for side, size in zip(losses, sizes, strict=True)
+        float(side.sum()) / math.log(2) / size if size else math.nan for side, size in zip(losses, sizes, strict=True)
     ]
     untouched = compared[pair.untouched[pair.compared_rows] & (compared[:, 0] > 0)] - 1
     before, after = clean.prediction.at(compared[:, 0]), perturbed.prediction.at(compared[:, 1])
@@ -57,12 +50,8 @@ def measure_behavior(
         bits_per_byte_perturbed=bits[1],
         bits_per_byte_delta=bits[1] - bits[0],
         untouched_nll_delta=float((losses[1][untouched[:, 1]] - losses[0][untouched[:, 0]]).mean()),
-        divergence=divergence(vocabulary, before.best.tolist(), after.best.tolist())
-        if len(compared)
-        else math.nan,
-        generation_divergence=generation_divergence(vocabulary, *continuations)
-        if continuations
-        else math.nan,
+        divergence=divergence(vocabulary, before.best.tolist(), after.best.tolist()) if len(compared) else math.nan,
+        generation_divergence=generation_divergence(vocabulary, *continuations) if continuations else math.nan,
         kl=float(after.kl_from(before).mean().clamp_min(0)),
         generated=min(map(len, continuations)) if continuations else 0,
         compared=len(compared),

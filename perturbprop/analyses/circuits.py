@@ -19,9 +19,7 @@ def _linear_part(component: Any, width: int) -> Callable[[Tensor], Tensor]:
     module = component.original_component
     weight = next(module.parameters(), torch.empty(0))
     # Mean zero, and so large that the norm's epsilon does not matter.
-    signs = torch.ones(width, device=weight.device).index_fill_(
-        0, torch.arange(0, width, 2, device=weight.device), -1
-    )
+    signs = torch.ones(width, device=weight.device).index_fill_(0, torch.arange(0, width, 2, device=weight.device), -1)
     probes = (100 * torch.stack([signs, -signs, signs.abs(), -signs.abs()])).to(weight.dtype)
     up, down, high, low = module.forward(probes).float()
     gain = (up - down) / 2 * signs
@@ -49,9 +47,7 @@ class Circuits:
         reads, writes = block.attn.W_V.detach().float(), block.attn.W_O.detach().float()
         embedded = self._fold(block, "ln1", self.embedding[tokens].float())
         values = product(embedded, rearrange(reads, "kv m d -> (kv d) m").contiguous())
-        values = rearrange(values, "t (kv d) -> kv t d", kv=len(reads)).repeat_interleave(
-            len(writes) // len(reads), 0
-        )
+        values = rearrange(values, "t (kv d) -> kv t d", kv=len(reads)).repeat_interleave(len(writes) // len(reads), 0)
         # Gemma 2 also normalizes the attention's output.
         return values, self._fold(self.bridge, "ln_final", self._fold(block, "ln1_post", writes))
 
@@ -61,9 +57,7 @@ class Circuits:
 
     def copied(self, layer: int, tokens: Int[Tensor, " token"]) -> Bool[Tensor, "head token"]:
         """Whether each token is in the top 5 of its own row. A tie counts against it, so a dead head scores 0."""
-        return torch.stack(
-            [self._copied(*head, tokens) for head in zip(*self.factors(layer, tokens), strict=True)]
-        )
+        return torch.stack([self._copied(*head, tokens) for head in zip(*self.factors(layer, tokens), strict=True)])
 
     def _copied(
         self,

@@ -43,11 +43,11 @@ def compare(
     continuations; 0 skips them. `batch_size` is the most pairs held at once, by default what memory allows.
     """
     model = as_model(model)
-    conditions = list(pairs) if isinstance(pairs, list | tuple) and pairs else [pairs]
+    conditions: list[Any] = list(pairs) if isinstance(pairs, list | tuple) and pairs else [pairs]
     for condition in conditions:
         model.check(condition)
     levels = [levels] if isinstance(levels, str) else list(levels)
-    for level in levels or [None]:
+    for level in levels or [""]:
         check_choice("level", level, LEVELS)
     check_count("generate", generate, least=0)
     if batch_size is not None:
@@ -55,9 +55,7 @@ def compare(
     if len({condition.protocol for condition in conditions}) > 1:
         raise InputError("These conditions use different protocols: compare each protocol in its own call.")
     if len({repr(condition.condition) for condition in conditions}) < len(conditions):
-        raise InputError(
-            "Two conditions have the same perturbation and rate: compare them in separate calls."
-        )
+        raise InputError("Two conditions have the same perturbation and rate: compare them in separate calls.")
 
     samples = sorted({sample for condition in conditions for sample in condition.samples})
     by_sample = [{pair.sample: pair for pair in condition} for condition in conditions]
@@ -79,15 +77,11 @@ def compare(
         for table, parts in found.items()
     }
     excluded = sum(len(condition.excluded) for condition in conditions)
-    return Comparison(
-        frames, {**model.describe(engine), "protocol": conditions[0].protocol, "excluded": excluded}
-    )
+    return Comparison(frames, {**model.describe(engine), "protocol": conditions[0].protocol, "excluded": excluded})
 
 
 class _Comparer:
-    def __init__(
-        self, engine: Engine, protocol: str, levels: Sequence[str], generate: int, drop: int
-    ) -> None:
+    def __init__(self, engine: Engine, protocol: str, levels: Sequence[str], generate: int, drop: int) -> None:
         self.engine, self.levels = engine, levels
         self.generate = generate if "behavior" in levels else 0
         self.residuals = Residuals(engine, protocol, drop) if "geometry" in levels else None
@@ -97,9 +91,7 @@ class _Comparer:
             *(engine.generate_names if self.generate else ()),
         ]
 
-    def group(
-        self, samples: list[int], members: list[dict[int, Pair]], pooled: bool, size: int | None
-    ) -> Found:
+    def group(self, samples: list[int], members: list[dict[int, Pair]], pooled: bool, size: int | None) -> Found:
         """Every row of one group. `members` holds each condition's pairs by sample."""
         pairs = [pair for own in members for pair in own.values()]
         if not pairs:
@@ -114,17 +106,11 @@ class _Comparer:
             max(len(pair.clean_tokens) for pair in pairs),
             max(len(pair.perturbed_tokens) for pair in pairs),
         )
-        size = size or self.engine.fitting(
-            sum(self.engine.kept_floats(length, self.names) for length in lengths)
-        )
-        found = [
-            row for rows in in_batches(samples, size, partial(self._batch, members, clouds)) for row in rows
-        ]
+        size = size or self.engine.fitting(sum(self.engine.kept_floats(length, self.names) for length in lengths))
+        found = [row for rows in in_batches(samples, size, partial(self._batch, members, clouds)) for row in rows]
         return found + [(index, "dimension", cloud.result) for index, cloud in clouds.items() if cloud.result]
 
-    def _batch(
-        self, members: list[dict[int, Pair]], clouds: dict[int, Cloud], samples: Sequence[int]
-    ) -> Found:
+    def _batch(self, members: list[dict[int, Pair]], clouds: dict[int, Cloud], samples: Sequence[int]) -> Found:
         conditions = [[own[sample] for sample in samples if sample in own] for own in members]
         clean = self._run((pair.clean_tokens for pairs in conditions for pair in pairs), slope=True)
         continued: dict[Run, list[int]] = {}
@@ -146,9 +132,7 @@ class _Comparer:
         runs = clean | self._run(pair.perturbed_tokens for pair in pairs if not pair.unchanged)
         sides = [(clean[_key(pair.clean_tokens)], runs[_key(pair.perturbed_tokens)]) for pair in pairs]
         texts = dict(continued)
-        if self.generate and (
-            waiting := list({run: 0 for both in sides for run in both if run not in texts})
-        ):
+        if self.generate and (waiting := list({run: 0 for both in sides for run in both if run not in texts})):
             texts.update(zip(waiting, self.engine.generate(waiting, self.generate), strict=True))
             continued.update({run: texts[run] for run, _ in sides})
 

@@ -113,11 +113,9 @@ class Cloud:
     The conditions of a group share `measured`, so that a cloud of the same states is measured once.
     """
 
-    def __init__(
-        self, group: int, pairs: Sequence[Pair], measured: dict[Any, Float[np.ndarray, " layer"]]
-    ) -> None:
+    def __init__(self, group: int, pairs: Sequence[Pair], measured: dict[Any, Float[np.ndarray, " layer"]]) -> None:
         self.group, self.measured = group, measured
-        fresh: list[tuple[int, int, int]] = []
+        fresh: list[tuple[int, ...]] = []
         for index, pair in enumerate(pairs):
             # A state depends only on the tokens so far, so a repeated prefix is a repeated point.
             seen = [
@@ -128,8 +126,7 @@ class Cloud:
                 for side in (0, 1)
             ]
             fresh += [
-                (pair.sample, *row)
-                for row in pair.compared[(pair.compared >= torch.tensor(seen)).all(1)].tolist()
+                (pair.sample, *row) for row in pair.compared[(pair.compared >= torch.tensor(seen)).all(1)].tolist()
             ]
         self.repeated = sum(len(pair.compared) for pair in pairs) - len(fresh)
         order = np.sort(np.random.default_rng(0).permutation(len(fresh))[:CLOUD_SIZE])
@@ -168,9 +165,7 @@ class Cloud:
             id_delta=perturbed - clean,
             points=self.size,
             repeated=self.repeated,
-            reason=""
-            if self.size >= FEWEST_POSITIONS
-            else f"dimension needs {FEWEST_POSITIONS} distinct points",
+            reason="" if self.size >= FEWEST_POSITIONS else f"dimension needs {FEWEST_POSITIONS} distinct points",
         )
         self.points.clear()
 

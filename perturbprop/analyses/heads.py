@@ -53,9 +53,7 @@ def head_scores(
     with model.session() as engine, progress_bar(steps, "head scores", progress, "step") as bar:
         previous = _offset_attention(engine, [pair.clean_tokens for pair in pairs], 1, [1], bar.update)
         sequences, length = repeated_sequences(model, pairs.protocol, seed)
-        repeats = _offset_attention(
-            engine, sequences, len(sequences[0]) - length, [length, length - 1], bar.update
-        )
+        repeats = _offset_attention(engine, sequences, len(sequences[0]) - length, [length, length - 1], bar.update)
         circuits, tokens = (
             Circuits(model.bridge, pairs.protocol),
             copying_tokens(model, seed).to(engine.device),
@@ -94,16 +92,12 @@ def repeated_sequences(model: Model, protocol: str, seed: int) -> tuple[list[Ten
     """Random tokens followed by themselves, and the length of one half."""
     tokenization = Tokenization.of(model, protocol)
     length = min(REPEAT_LENGTH, tokenization.room // 2)
-    halves = (
-        np.random.default_rng(seed).choice(model.vocabulary.ordinary, (REPEATED_SEQUENCES, length)).tolist()
-    )
+    halves = np.random.default_rng(seed).choice(model.vocabulary.ordinary, (REPEATED_SEQUENCES, length)).tolist()
     return [torch.tensor([*tokenization.prefix, *half, *half]) for half in halves], length
 
 
 def copying_tokens(model: Model, seed: int) -> Tensor:
-    return torch.from_numpy(
-        np.random.default_rng(seed).permutation(model.vocabulary.ordinary)[:COPYING_TOKENS]
-    )
+    return torch.from_numpy(np.random.default_rng(seed).permutation(model.vocabulary.ordinary)[:COPYING_TOKENS])
 
 
 def _offset_attention(

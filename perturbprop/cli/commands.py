@@ -37,7 +37,8 @@ def _execute(studies: Sequence["Study"], flags: dict[str, Any], out: Path) -> "S
         plan = pd.concat([study.dry_run(out) for study in studies])
         show_table(plan.round({"seconds": 0}).astype({"seconds": int}))
         say(
-            f"{int(plan['units'].sum())} units to compute: about {plan['seconds'].sum() / 60:.1f} minutes in one process."
+            f"{int(plan['units'].sum())} units to compute: about "
+            f"{plan['seconds'].sum() / 60:.1f} minutes in one process."
         )
         return None
     from perturbprop.study.runner import run_studies
@@ -64,7 +65,8 @@ def run(
     analyses: Annotated[
         list[str] | None,
         flag(
-            "behavior, geometry, attention, patching or hotflip; repeatable. Default: the first three, and patching on 8 passages.",
+            "behavior, geometry, attention, patching or hotflip; repeatable. Default: "
+            "the first three, and patching on 8 passages.",
             "--analysis",
         ),
     ] = None,
@@ -122,9 +124,7 @@ def patch(
     rates: o.Rates = None,
     metrics: o.Metrics = None,
     method: o.Method = None,
-    component: Annotated[
-        list[str] | None, flag("head (the default), attention, mlp or residual; repeatable.")
-    ] = None,
+    component: Annotated[list[str] | None, flag("head (the default), attention, mlp or residual; repeatable.")] = None,
     layer: Annotated[list[int] | None, flag("Only this layer; repeatable.", metavar="N")] = None,
     head: Annotated[
         list[str] | None, flag("Only this head, as 5 or as 9.5 for one layer's; repeatable.", metavar="HEAD")
@@ -136,9 +136,7 @@ def patch(
     by_position: Annotated[bool, Option("--by-position", help="Patch one position at a time.")] = False,
     direction: Annotated[str | None, flag("clean_to_perturbed (the default) or perturbed_to_clean.")] = None,
     ablation: Annotated[str | None, flag("Patch in zero or the mean, not the other run's values.")] = None,
-    top: Annotated[
-        int | None, flag("How many cells screening patches exactly. Default: 20.", metavar="N")
-    ] = None,
+    top: Annotated[int | None, flag("How many cells screening patches exactly. Default: 20.", metavar="N")] = None,
     out: o.Folder = Path("outputs/patch"),
     protocol: o.Protocol = None,
     seed: o.Seed = None,
@@ -208,9 +206,7 @@ def _prepare(flags: dict[str, Any]) -> tuple["Study", list[str], Any]:
     return (
         study,
         texts,
-        pp.load_model(
-            flags["model"], **study.model_dump(include={"device", "dtype", "engine", "trust_remote_code"})
-        ),
+        pp.load_model(flags["model"], **study.model_dump(include={"device", "dtype", "engine", "trust_remote_code"})),
     )
 
 
@@ -233,7 +229,7 @@ def perturb(
 
     from perturbprop.results.files import save_table
 
-    window = {"max_tokens": study.max_tokens or 128, "protocol": study.protocol}
+    window: dict[str, Any] = {"max_tokens": study.max_tokens or 128, "protocol": study.protocol}
     frames = []
     for kind in study.perturbations:
         for rate in study.rates:
@@ -248,9 +244,7 @@ def perturb(
     if out is not None:
         # The names that --pairs reads.
         save_table(
-            pd.concat(frames).assign(
-                clean=lambda f: f["clean_text"], perturbed=lambda f: f["perturbed_text"]
-            ),
+            pd.concat(frames).assign(clean=lambda f: f["clean_text"], perturbed=lambda f: f["perturbed_text"]),
             out,
         )
         say(f"Saved: {out}")

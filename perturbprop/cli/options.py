@@ -18,13 +18,9 @@ Texts = Annotated[
 PairsFile = Annotated[
     str | None, flag("Your own pairs: a file with columns clean and perturbed, or '-'.", metavar="FILE")
 ]
-N = Annotated[
-    int | None, flag("Use a seeded sample of this many passages. Default: all.", "--n", metavar="N")
-]
+N = Annotated[int | None, flag("Use a seeded sample of this many passages. Default: all.", "--n", metavar="N")]
 Column = Annotated[str | None, flag("The column that holds the passages.")]
-Kinds = Annotated[
-    list[str] | None, flag("char, typo, token, shuffle, word or synonym; repeatable.", "--perturbation")
-]
+Kinds = Annotated[list[str] | None, flag("char, typo, token, shuffle, word or synonym; repeatable.", "--perturbation")]
 Rates = Annotated[
     list[float] | None, flag("A fraction from 0 to 1; repeatable. Default: 0.3.", "--rate", metavar="RATE")
 ]
@@ -36,14 +32,13 @@ MaxTokens = Annotated[
 Metrics = Annotated[
     list[str] | None,
     flag(
-        "Patching metric: kl (the default), nll, clean_nll, divergence, generation_divergence or logit_diff; repeatable.",
+        "Patching metric: kl (the default), nll, clean_nll, divergence, "
+        "generation_divergence or logit_diff; repeatable.",
         "--metric",
     ),
 ]
 Method = Annotated[str | None, flag("Patching method: exact (the default), attribution or screened.")]
-Generate = Annotated[
-    int | None, flag("Tokens of greedy continuation; 0 skips them. Default: 32.", metavar="N")
-]
+Generate = Annotated[int | None, flag("Tokens of greedy continuation; 0 skips them. Default: 32.", metavar="N")]
 Folder = Annotated[Path, Option(help="The study's folder. Running again resumes.", metavar="DIR")]
 TableFile = Annotated[Path | None, flag("Save as .csv, .parquet or .jsonl.", metavar="FILE")]
 Device = Annotated[str | None, flag("cpu, cuda, cuda:1 or mps. Default: TransformerLens's choice.")]
@@ -52,9 +47,7 @@ Engine = Annotated[str | None, flag("auto (the default), hooks or fused.")]
 Precision = Annotated[str | None, flag("auto (the default), or float32 for no reduced-precision path.")]
 MemoryGb = Annotated[float | None, flag("Memory for activations, which sets the batch sizes.", metavar="GB")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run a model's own code.")]
-Workers = Annotated[
-    int | None, flag("Start this many Dask workers, one per GPU where there are GPUs.", metavar="N")
-]
+Workers = Annotated[int | None, flag("Start this many Dask workers, one per GPU where there are GPUs.", metavar="N")]
 Scheduler = Annotated[str | None, flag("Use the workers of this Dask scheduler.", metavar="ADDRESS")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and a measured time estimate, and stop.")]
 Progress = Annotated[bool, Option(help="Show progress.")]

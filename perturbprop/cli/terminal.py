@@ -21,9 +21,7 @@ def show_table(frame: "pd.DataFrame") -> None:
 
     columns = []
     for name, values in frame.items():
-        cells = [
-            "" if pd.isna(v) else f"{v:.4g}" if isinstance(v, float) else visible(str(v)) for v in values
-        ]
+        cells = ["" if pd.isna(v) else f"{v:.4g}" if isinstance(v, float) else visible(str(v)) for v in values]
         width = max(map(len, [str(name), *cells]))
         pad = str.rjust if pd.api.types.is_numeric_dtype(values) else str.ljust
         columns += [[pad(cell, width) for cell in (str(name), *cells)]] * any(cells)

@@ -15,9 +15,7 @@ from perturbprop.engine.activations import Run
 Heads = Float[Tensor, "batch pos head d_head"]
 
 
-def rotate(
-    x: Heads, cos: Float[Tensor, "#batch pos rotary"], sin: Float[Tensor, "#batch pos rotary"]
-) -> Heads:
+def rotate(x: Heads, cos: Float[Tensor, "#batch pos rotary"], sin: Float[Tensor, "#batch pos rotary"]) -> Heads:
     """Rotary embedding of the leading dimensions of each head."""
     width = cos.shape[-1]
     first, second = x[..., : width // 2], x[..., width // 2 : width]
@@ -29,9 +27,7 @@ def _causal_mask(queries: int, keys: int, like: Tensor) -> Float[Tensor, "query 
     return like.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
 
 
-def attend(
-    q: Heads, k: Heads, v: Heads, scale: float, on_pattern: Callable[[Tensor], Tensor] | None = None
-) -> Heads:
+def attend(q: Heads, k: Heads, v: Heads, scale: float, on_pattern: Callable[[Tensor], Tensor] | None = None) -> Heads:
     """Attention of the last positions to all. The pattern is built only if a hook wants it."""
     if on_pattern is None and q.device.type == "cpu" and 96 <= q.shape[1] <= 1024 and not q.requires_grad:
         # At these sizes PyTorch computes the masked half as well; two halves skip a quarter of the work.
@@ -42,9 +38,7 @@ def attend(
     queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
     if on_pattern is None:
         mask = None if queries == keys else _causal_mask(queries, keys, q)
-        z = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=group > 1
-        )
+        z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=group > 1)
         return z.transpose(1, 2)
     if group > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
@@ -68,9 +62,7 @@ class SharedPrefix:
         keys, values = self.base["rot_k", layer][: self.length], self.base["v", layer][: self.length]
         batch, n = q.shape[:2]
         if self.length <= 2 * n:
-            k, v = (
-                torch.cat([old.expand(batch, -1, -1, -1), new], 1) for old, new in ((keys, k), (values, v))
-            )
+            k, v = (torch.cat([old.expand(batch, -1, -1, -1), new], 1) for old, new in ((keys, k), (values, v)))
             return attend(q, k, v, scale)
         # Copying a long prefix for every row would cost more than the attention, so all rows read one copy.
         q = rearrange(q * scale, "b n (kv group) d -> kv b (group n) d", kv=k.shape[2]).contiguous()
@@ -78,9 +70,7 @@ class SharedPrefix:
         shared = q.flatten(1, 2) @ rearrange(keys, "p kv d -> kv d p")
         pattern = torch.cat([shared, own.flatten(1, 2)], -1).softmax(-1)
         z = pattern[..., : self.length] @ rearrange(values, "p kv d -> kv p d")
-        z = z.view_as(q) + pattern[..., self.length :].reshape(own.shape) @ rearrange(
-            v, "b n kv d -> kv b n d"
-        )
+        z = z.view_as(q) + pattern[..., self.length :].reshape(own.shape) @ rearrange(v, "b n kv d -> kv b n d")
         return rearrange(z, "kv b (group n) d -> b n (kv group) d", n=n)
 
 

@@ -53,9 +53,7 @@ class Engine(ABC):
     def batch_size(self, length: int, start: int = 0) -> int:
         """How many sequences to run at once. On the CPU, batches past 768 rows only miss the cache."""
         rows = 768 if self.device.type == "cpu" else 32768
-        return max(
-            1, min(self.fitting(self.working_floats(length, start)), round(rows / max(1, length - start)))
-        )
+        return max(1, min(self.fitting(self.working_floats(length, start)), round(rows / max(1, length - start))))
 
     def kept_floats(self, length: int, names: Sequence[str]) -> int:
         """About how many numbers a run holds that keeps these activations."""
@@ -106,13 +104,9 @@ class Engine(ABC):
         kept: dict[str, Tensor] = {}
         output = self.forward(tokens[None], keeping(base.activations, kept), base, start)
         whole = {name: torch.cat([base.activations[name][:start], new[0]]) for name, new in kept.items()}
-        return Run(
-            tokens, whole, self.readout.predict(torch.cat([base.prediction.output[:start], output[0]]))
-        )
+        return Run(tokens, whole, self.readout.predict(torch.cat([base.prediction.output[:start], output[0]])))
 
-    def predict(
-        self, output: Float[Tensor, "batch read width"], read: Tokens, best: bool = False
-    ) -> Prediction:
+    def predict(self, output: Float[Tensor, "batch read width"], read: Tokens, best: bool = False) -> Prediction:
         """Predictions from outputs at the positions `read`."""
         return self.readout.predict(output, best)
 

@@ -21,7 +21,6 @@ from perturbprop.engine.kernels import (
     bfloat16_is_faster,
     in_bfloat16,
     in_int8,
-    product,
     quantized,
 )
 from perturbprop.engine.readout import Prediction, Summary
@@ -63,9 +62,7 @@ class DifferencingEngine(FusedEngine):
     def low_unembedding(self) -> list[Callable[[Tensor], Tensor]]:
         # A shift common to all logits changes no distribution, but would take up the few digits.
         centre = self.readout.weight.mean(0)
-        return [
-            in_int8((chunk.parts[0][0] - centre).mul_(self.balance * LOG2_E)) for chunk in self.readout.chunks
-        ]
+        return [in_int8((chunk.parts[0][0] - centre).mul_(self.balance * LOG2_E)) for chunk in self.readout.chunks]
 
 
 class _Near(FusedEngine):
@@ -81,7 +78,7 @@ class _Near(FusedEngine):
         total = torch.stack([part.sum(-1) for part in self.mass]).sum(0)[:, None]
         self.normalizer = (top + total.log())[:, 0]
         pairs = zip(self.mass, self.readout.chunks, strict=True)
-        self.slope = sum(product(part.div_(total), chunk.parts[0][0].T) for part, chunk in pairs)
+        self.slope = torch.stack([chunk.backward(part.div_(total)) for part, chunk in pairs]).sum(0)
 
     def multiplier(self, start: int) -> Callable[[Linear, Tensor], Tensor]:
         def multiply(linear: Linear, x: Tensor) -> Tensor:
@@ -94,9 +91,7 @@ class _Near(FusedEngine):
 
         return multiply
 
-    def predict(
-        self, output: Float[Tensor, "batch read width"], read: Tensor, best: bool = False
-    ) -> Prediction:
+    def predict(self, output: Float[Tensor, "batch read width"], read: Tensor, best: bool = False) -> Prediction:
         """The normalizer's first-order change is exact; only the rest, KL(base || new), is in 8 bits."""
         assert not best, "rounding would change near-ties"
         rows: Any = read - self.start
@@ -122,9 +117,7 @@ class _Near(FusedEngine):
         shift = (output - self.output[read - self.start]) * self.exact.spread
         reach = shift.flatten(1).norm(dim=1) / len(read)
         if again := (reach > LAYERS_REACH).nonzero()[:, 0].tolist():
-            output[again] = self.exact.forward_patched(base, [variants[i] for i in again], start)[
-                :, read - start
-            ]
+            output[again] = self.exact.forward_patched(base, [variants[i] for i in again], start)[:, read - start]
         prediction = self.predict(output, read, best)
         if (far := reach > UNEMBEDDING_REACH).any():
             prediction.summary.normalizer[far] = self.exact.predict(output[far], read).summary.normalizer

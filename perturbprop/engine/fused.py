@@ -74,9 +74,7 @@ class FusedEngine(Engine):
         """How a pass that begins at position `start` applies its linear maps."""
         return Linear.__call__
 
-    def _pass(
-        self, positions: Int[Tensor, "#batch pos"], hooks: Hooks, past: Past | None, start: int
-    ) -> Pass:
+    def _pass(self, positions: Int[Tensor, "#batch pos"], hooks: Hooks, past: Past | None, start: int) -> Pass:
         rotary = None if self.rotary is None else self.rotary(self.embedding, positions)
         return Pass(hooks, rotary, past, self.multiplier(start))
 

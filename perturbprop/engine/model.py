@@ -75,9 +75,7 @@ class Model:
             raise InputError("There are no pairs: give at least one.")
         longest = max(max(len(pair.clean_tokens), len(pair.perturbed_tokens)) for pair in items)
         if longest > (context := Tokenization.of(self).context):
-            raise InputError(
-                f"A pair has {longest} tokens and {self.name} reads {context}: lower max_tokens."
-            )
+            raise InputError(f"A pair has {longest} tokens and {self.name} reads {context}: lower max_tokens.")
 
     def weight_hash(self) -> str:
         """A digest of every weight, which names a checkpoint wherever it came from."""
@@ -88,13 +86,8 @@ class Model:
 
     def weight_sketch(self) -> tuple[float, ...]:
         """A random projection of each weight: twenty times as fast as the hash, and as sure to show a real edit."""
-        weights = [
-            weight.detach().reshape(-1, weight.shape[-1])
-            for weight in self.bridge.original_model.parameters()
-        ]
-        probe = torch.randn(
-            max(max(weight.shape) for weight in weights), generator=torch.Generator().manual_seed(0)
-        )
+        weights = [weight.detach().reshape(-1, weight.shape[-1]) for weight in self.bridge.original_model.parameters()]
+        probe = torch.randn(max(max(weight.shape) for weight in weights), generator=torch.Generator().manual_seed(0))
         sums = []
         for weight in weights:
             own = probe.to(weight)
@@ -169,9 +162,7 @@ def check_decoder(config: Any, name: str) -> None:
     if masked or getattr(config, "is_encoder_decoder", False):
         raise InputError(f"{name} is an encoder model ({kind}): use a decoder-only one, such as gpt2.")
     if not getattr(config, "scale_attn_weights", True):
-        raise InputError(
-            f"TransformerLens ignores scale_attn_weights=False, so {name} would give wrong results."
-        )
+        raise InputError(f"TransformerLens ignores scale_attn_weights=False, so {name} would give wrong results.")
 
 
 def as_model(model: Any) -> Model:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from perturbprop.engine.kernels import LOG2_E, Linear, product
+from perturbprop.engine.kernels import LOG2_E, Linear
 
 Output = Float[Tensor, "*batch pos width"]
 
@@ -43,7 +43,7 @@ class Readout(ABC):
         def summarize() -> Summary:
             with torch.no_grad():
                 summary = self.summarize(output.detach(), best, slope or output.requires_grad)
-            if output.requires_grad:
+            if output.requires_grad and summary.slope is not None:
                 # Adds zero, and gives autograd the gradient that the pass already computed.
                 tangent = (summary.slope * (output - output.detach())).sum(-1)
                 summary = summary._replace(normalizer=summary.normalizer + tangent)
@@ -62,9 +62,7 @@ class Logits(Readout):
         return output.gather(-1, tokens.expand(output.shape[:-1])[..., None])[..., 0]
 
     def summarize(self, output: Output, best: bool, slope: bool) -> Summary:
-        return Summary(
-            output.logsumexp(-1), output.argmax(-1) if best else None, output.softmax(-1) if slope else None
-        )
+        return Summary(output.logsumexp(-1), output.argmax(-1) if best else None, output.softmax(-1) if slope else None)
 
 
 class Unembedding(Readout):
@@ -102,7 +100,7 @@ class Unembedding(Readout):
             decay, top = (top - new_top).exp_(), new_top
             total = torch.addcmul(mass.sum(-1, keepdim=True), total, decay)
             if weighted is not None:
-                weighted = product(mass, chunk.parts[0][0].T).addcmul_(weighted, decay)
+                weighted = chunk.backward(mass).addcmul_(weighted, decay)
         shape = output.shape[:-1]
         return Summary(
             (top + total.log()).reshape(shape),

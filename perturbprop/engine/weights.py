@@ -20,10 +20,8 @@ Map = Callable[[Tensor], Tensor]
 _ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel GPT2Model GPT2Block GPT2Attention GPT2MLP",
     "gpt_neox": "GPTNeoXForCausalLM GPTNeoXModel GPTNeoXLayer GPTNeoXAttention GPTNeoXMLP GPTNeoXRotaryEmbedding",
-    "llama": "LlamaForCausalLM LlamaModel LlamaDecoderLayer LlamaAttention LlamaMLP LlamaRMSNorm "
-    "LlamaRotaryEmbedding",
-    "qwen2": "Qwen2ForCausalLM Qwen2Model Qwen2DecoderLayer Qwen2Attention Qwen2MLP Qwen2RMSNorm "
-    "Qwen2RotaryEmbedding",
+    "llama": "LlamaForCausalLM LlamaModel LlamaDecoderLayer LlamaAttention LlamaMLP LlamaRMSNorm LlamaRotaryEmbedding",
+    "qwen2": "Qwen2ForCausalLM Qwen2Model Qwen2DecoderLayer Qwen2Attention Qwen2MLP Qwen2RMSNorm Qwen2RotaryEmbedding",
 }
 _ACTIVATIONS: dict[str, Map] = {
     "NewGELUActivation": gelu_tanh,

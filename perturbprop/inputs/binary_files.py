@@ -57,9 +57,7 @@ def read_xlsx(data: bytes, wanted: Sequence[str], origin: str) -> Table:
         sheets = {title: rows for title, rows in _sheets(data, origin) if rows}
     headers = {title: at for title, rows in sheets.items() if (at := find_header(rows, wanted)) is not None}
     if len(headers) > 1:
-        raise InputError(
-            f"{origin} has texts in the sheets {listing(headers)}: save one as a file of its own."
-        )
+        raise InputError(f"{origin} has texts in the sheets {listing(headers)}: save one as a file of its own.")
     if not headers:
         raise no_header(max(sheets.values(), key=len, default=[]), wanted, origin)
     [(title, header)] = headers.items()

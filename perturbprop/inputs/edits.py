@@ -67,9 +67,7 @@ def _keyboard() -> tuple[np.ndarray, np.ndarray]:
 
 
 _NEIGHBOURS, _NEIGHBOUR_COUNTS = _keyboard()
-_SYMBOLS = np.array(
-    list(map(ord, string.ascii_letters + string.digits + string.punctuation)), dtype=np.uint32
-)
+_SYMBOLS = np.array(list(map(ord, string.ascii_letters + string.digits + string.punctuation)), dtype=np.uint32)
 _PARTS = re.compile(r"(\W*)(.*?)(\W*)")
 
 
@@ -87,9 +85,7 @@ def _with_codes(codes: np.ndarray, places: np.ndarray, new: np.ndarray, units: i
 def char(text: str, noise: Noise) -> Edited:
     codes = _codes(text)
     places = noise.hits(len(codes))
-    return _with_codes(
-        codes, places, _SYMBOLS[noise.rng.integers(len(_SYMBOLS), size=len(places))], len(codes)
-    )
+    return _with_codes(codes, places, _SYMBOLS[noise.rng.integers(len(_SYMBOLS), size=len(places))], len(codes))
 
 
 def typo(text: str, noise: Noise) -> Edited:
@@ -138,9 +134,7 @@ def synonym(text: str, noise: Noise) -> Edited:
     parts = _split(text)
     n = len(parts) // 2
     count, new, any_found = noise.count(n), dict[int, str](), False
-    for tried, (place, draw) in enumerate(
-        zip(noise.rng.permutation(n).tolist(), noise.rng.random(n), strict=True)
-    ):
+    for tried, (place, draw) in enumerate(zip(noise.rng.permutation(n).tolist(), noise.rng.random(n), strict=True)):
         enough = (len(new) if aligned else tried) >= count
         if enough and any_found:
             break

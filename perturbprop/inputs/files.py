@@ -176,9 +176,7 @@ def _read_delimited(text: str, wanted: Sequence[str], origin: str, usual: str) -
         names = _preview(text, delimiter)[header]
         padded = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
         if padded:
-            warnings.warn(
-                f"{origin} pads its header, so leading spaces count only inside quotes.", stacklevel=2
-            )
+            warnings.warn(f"{origin} pads its header, so leading spaces count only inside quotes.", stacklevel=2)
         try:
             rows = _rows(text, delimiter, origin, padded=padded)
             _check_widths(rows, header, delimiter, origin)
@@ -206,9 +204,7 @@ def _read_json(text: str, wanted: Sequence[str], origin: str, whole: bool) -> Ta
 
     def unique(fields: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(record := dict(fields)) < len(fields):
-            raise InputError(
-                f"{origin} repeats a key among {listing(record)}: keep one of each in an object."
-            )
+            raise InputError(f"{origin} repeats a key among {listing(record)}: keep one of each in an object.")
         return record
 
     decoder, values, position = json.JSONDecoder(object_pairs_hook=unique), [], 0

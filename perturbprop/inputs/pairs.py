@@ -71,9 +71,7 @@ class Pair:
         """For each row of `alignment`, the text that one side, 0 or 1, has read since the row before."""
         tokens = self.tokens[side].tolist()
         ends = (self.alignment[:, side] + 1).tolist()
-        return [
-            self.vocabulary.label(tokens[start:end]) for start, end in zip([0, *ends], ends, strict=False)
-        ]
+        return [self.vocabulary.label(tokens[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
 
     @cached_property
     def shared(self) -> int:
@@ -216,9 +214,7 @@ class Pairs(Sequence[Pair]):
         return f"<{len(self)} pairs: {self.perturbation}{rate}, {self.protocol}{coverage}{exclusions}>"
 
     def _repr_html_(self) -> str:
-        return "<hr>".join(
-            [f"<p>{as_html(repr(self)[1:-1])}</p>", *(pair._repr_html_() for pair in self.items[:3])]
-        )
+        return "<hr>".join([f"<p>{as_html(repr(self)[1:-1])}</p>", *(pair._repr_html_() for pair in self.items[:3])])
 
     @classmethod
     def from_texts(
@@ -230,9 +226,7 @@ class Pairs(Sequence[Pair]):
         return builder.build().announced()
 
     @classmethod
-    def from_tokens(
-        cls, model: Any, clean_ids: Any, perturbed_ids: Any, protocol: str = "aligned"
-    ) -> "Pairs":
+    def from_tokens(cls, model: Any, clean_ids: Any, perturbed_ids: Any, protocol: str = "aligned") -> "Pairs":
         """Pairs of token ids exactly as given, aligned by index. No BOS is added."""
         builder = PairBuilder(model, protocol)
         clean, perturbed = _id_rows(clean_ids, builder), _id_rows(perturbed_ids, builder)
@@ -263,18 +257,14 @@ class Pairs(Sequence[Pair]):
         )
         for pair, stored in zip(items, frame.get("clean_labels", []), strict=True):
             if pair.clean_labels != list(stored):
-                raise InputError(
-                    "These pairs were made with another tokenizer: pass the model that made them."
-                )
+                raise InputError("These pairs were made with another tokenizer: pass the model that made them.")
         return cls(items, vocabulary, protocol, **labels)
 
     def retokenize(self, model: Any) -> "Pairs":
         """The same texts under another model's tokenizer."""
         builder = PairBuilder(model, self.protocol)
         if builder.vocabulary.fingerprint == self.vocabulary.fingerprint:
-            return Pairs(
-                self.items, self.vocabulary, self.protocol, self.perturbation, self.rate, self.excluded
-            )
+            return Pairs(self.items, self.vocabulary, self.protocol, self.perturbation, self.rate, self.excluded)
         builder.excluded.update(self.excluded)
         for pair in self:
             old, new = builder.vocabulary.encode([pair.clean_text, pair.perturbed_text])
@@ -323,9 +313,7 @@ class PairBuilder:
             rows = rows[(rows[:, 0] < len(clean)) & (rows[:, 1] < len(perturbed))]
         self._add(sample, (old.text, new.text), (clean, perturbed, rows), spans, "character", rate)
 
-    def add_own(
-        self, clean: list[str], perturbed: list[str], max_tokens: int | None, first_sample: int = 0
-    ) -> None:
+    def add_own(self, clean: list[str], perturbed: list[str], max_tokens: int | None, first_sample: int = 0) -> None:
         """Add the user's own texts, whose edits are found by a diff."""
         _check_counts(clean, perturbed)
         if max_tokens is not None:
@@ -367,9 +355,7 @@ class PairBuilder:
         rate: float,
     ) -> None:
         old, new, rows = map(torch.from_numpy, arrays)
-        self.items.append(
-            Pair(sample, *texts, old, new, rows, spans, unit, rate, self.protocol, self.vocabulary)
-        )
+        self.items.append(Pair(sample, *texts, old, new, rows, spans, unit, rate, self.protocol, self.vocabulary))
 
     def build(self, perturbation: str = "custom", rate: float = float("nan")) -> Pairs:
         excluded = dict(sorted(self.excluded.items()))
@@ -383,9 +369,7 @@ def edited_share(spans: Edits, clean: str) -> float:
 
 def _check_counts(clean: Sequence[Any], perturbed: Sequence[Any]) -> None:
     if len(clean) != len(perturbed):
-        raise InputError(
-            f"There are {len(clean)} clean and {len(perturbed)} perturbed items: give one of each."
-        )
+        raise InputError(f"There are {len(clean)} clean and {len(perturbed)} perturbed items: give one of each.")
 
 
 def _id_rows(ids: Any, builder: PairBuilder) -> list[Int[np.ndarray, " pos"]]:

@@ -42,9 +42,7 @@ def perturb(
     `synonyms` replaces WordNet with a function from a lower-case word to its synonyms.
     """
     builder = PairBuilder(model, protocol)
-    return make_pairs(
-        builder, windows(builder, as_passages(texts), max_tokens), kind, rate, seed, synonyms
-    ).announced()
+    return make_pairs(builder, windows(builder, as_passages(texts), max_tokens), kind, rate, seed, synonyms).announced()
 
 
 class Windows(dict[int, Encoded]):
@@ -59,9 +57,7 @@ def windows(builder: PairBuilder, passages: list[str], max_tokens: int, first_sa
     spans, length = Windows(), min(max_tokens, builder.tokenization.room)
     encoded = builder.vocabulary.encode(passages)
     if length < max_tokens and any(len(one.ids) > length for one in encoded):
-        warnings.warn(
-            f"The model has room for {length} tokens of text, so passages are cut there.", stacklevel=3
-        )
+        warnings.warn(f"The model has room for {length} tokens of text, so passages are cut there.", stacklevel=3)
     if builder.protocol == "paper":
         spans.cut = length
     for sample, whole in enumerate(encoded, first_sample):
@@ -99,9 +95,7 @@ def make_pairs(
 
     edited: dict[int, Edited] = {}
     for sample, span in spans.items():
-        noise = Noise(
-            passage_rng(seed, name, span.text), rate, builder.protocol, builder.vocabulary, synonyms
-        )
+        noise = Noise(passage_rng(seed, name, span.text), rate, builder.protocol, builder.vocabulary, synonyms)
         try:
             if edit is None:
                 ids = TOKEN_LEVEL[name](span.ids, noise) if rate else span.ids
@@ -114,9 +108,7 @@ def make_pairs(
     encoded = builder.vocabulary.encode([one.text for one in edited.values()])
     for (sample, one), new in zip(edited.items(), encoded, strict=True):
         old = spans[sample]
-        builder.add_texts(
-            sample, old, new if len(one.spans) else old, one.spans, one.achieved_rate, spans.cut
-        )
+        builder.add_texts(sample, old, new if len(one.spans) else old, one.spans, one.achieved_rate, spans.cut)
     return builder.build(name, rate)
 
 

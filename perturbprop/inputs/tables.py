@@ -51,9 +51,7 @@ class Table:
     def column(self, name: str) -> Sequence[Any]:
         """The column of that name, in any letter case."""
         if self.names is None:
-            raise InputError(
-                f"{self.origin} has no named columns, so none is {name!r}: do not name a column."
-            )
+            raise InputError(f"{self.origin} has no named columns, so none is {name!r}: do not name a column.")
         found = [i for i, other in enumerate(self.names) if _fold(other) == _fold(name)]
         found = [i for i in found if self.names[i] == name] or found
         if not found:
@@ -89,9 +87,7 @@ def from_object(source: Any, origin: str) -> Table:
         if any(hasattr(value, "column_names") for value in source.values()):
             raise InputError(f"{origin} has the splits {listing(source)}: pass one of them.")
         columns = list(source.values())
-        return Table(
-            origin, [str(name) for name in source], len(columns), lambda i: _items(columns[i], origin)
-        )
+        return Table(origin, [str(name) for name in source], len(columns), lambda i: _items(columns[i], origin))
     if hasattr(source, "column_names") and hasattr(source, "num_rows"):
         check_size(origin, source.num_rows, MAX_ROWS, "rows")
         names = source.column_names
@@ -103,9 +99,7 @@ def from_object(source: Any, origin: str) -> Table:
     if items and isinstance(items[0], list | tuple):
         for index, item in enumerate(items):
             if not isinstance(item, list | tuple) or len(item) != len(items[0]):
-                raise InputError(
-                    f"Item {index} of {origin} is unlike item 0: give each {len(items[0])} values."
-                )
+                raise InputError(f"Item {index} of {origin} is unlike item 0: give each {len(items[0])} values.")
         return Table.from_rows(origin, None, items, len(items[0]))
     return Table(origin, None, 1, lambda _: items)
 
@@ -114,9 +108,7 @@ def from_grid(rows: Sequence[Row], header: int, origin: str) -> Table:
     """The rows of a CSV file or a sheet under their header."""
     if header:
         title = next(cell for cell in rows[0] if not is_blank(cell))
-        warnings.warn(
-            f"{origin}: skipped {header} row(s) above the header, from {listing([title])}.", stacklevel=2
-        )
+        warnings.warn(f"{origin}: skipped {header} row(s) above the header, from {listing([title])}.", stacklevel=2)
     width = max(map(len, rows[header:]))
     names = ["" if cell is None else str(cell) for cell in rows[header]]
     return Table.from_rows(origin, names + [""] * (width - len(names)), rows[header + 1 :], width)
@@ -145,9 +137,7 @@ def no_header(rows: Sequence[Row], wanted: Sequence[str], origin: str) -> InputE
         return InputError(f"{origin} is empty: give a file with a header and at least one row.")
     cells = max(([cell for cell in row if not is_blank(cell)] for row in rows[:HEADER_ROWS]), key=len)
     if wanted:
-        return InputError(
-            f"{origin} has no column {listing(wanted)}: choose from {listing(cells)}, or add a header."
-        )
+        return InputError(f"{origin} has no column {listing(wanted)}: choose from {listing(cells)}, or add a header.")
     return InputError(
         f"{origin} has the columns {listing(cells)}: choose the one that holds the passages with column= or "
         "--column. If that row is data, add a header that calls their column 'text'."
@@ -169,9 +159,7 @@ def _items(source: Any, origin: str) -> list[Any]:
         return [source]
     # A set's order changes from run to run, and passages are known by their index.
     if isinstance(source, bytes | bytearray | Set | Mapping) or not isinstance(source, Iterable):
-        raise InputError(
-            f"Cannot read {origin} from a {type(source).__name__} value: give a list of strings."
-        )
+        raise InputError(f"Cannot read {origin} from a {type(source).__name__} value: give a list of strings.")
     if hasattr(source, "tolist"):
         source = source.tolist()
     items = list(islice(source, MAX_ROWS + 1))

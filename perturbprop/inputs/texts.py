@@ -59,9 +59,7 @@ def load_pairs(source: Any, *, clean: str = "clean", perturbed: str = "perturbed
     elif table.width == 2 or not table.values(0):
         columns = {"clean": table.values(0), "perturbed": table.values(1)}
     else:
-        raise InputError(
-            f"{table.origin} has {table.width} value(s) a row: give a clean and a perturbed text."
-        )
+        raise InputError(f"{table.origin} has {table.width} value(s) a row: give a clean and a perturbed text.")
     pairs = {name: _passages(values, f"{table.origin} ({name})") for name, values in columns.items()}
     if len({len(texts) for texts in pairs.values()}) > 1:
         counts = ", ".join(f"{len(texts)} {name}" for name, texts in pairs.items())

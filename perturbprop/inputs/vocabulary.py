@@ -32,9 +32,7 @@ class Encoded(NamedTuple):
             return self
         while whole_characters and length and self.ends[length - 1] == self.ends[length]:
             length -= 1
-        return Encoded(
-            self.text[: self.ends[length - 1] if length else 0], self.ids[:length], self.ends[:length]
-        )
+        return Encoded(self.text[: self.ends[length - 1] if length else 0], self.ids[:length], self.ends[:length])
 
 
 class Vocabulary:
@@ -82,9 +80,7 @@ class Vocabulary:
         encoded = []
         for start in range(0, len(texts), 256):
             batch = list(texts[start : start + 256])
-            for text, one in zip(
-                batch, self._backend.encode_batch(batch, add_special_tokens=False), strict=True
-            ):
+            for text, one in zip(batch, self._backend.encode_batch(batch, add_special_tokens=False), strict=True):
                 ends = np.array([end for _, end in one.offsets], dtype=np.int64)
                 encoded.append(Encoded(text, np.array(one.ids, dtype=np.int64), ends))
         return encoded

@@ -51,9 +51,7 @@ def bootstrap(
         # A resample may hold only missing rows of a column; the other resamples still give its interval.
         gaps = np.isnan(low) | np.isnan(high)
         if gaps.any():
-            low[gaps], high[gaps] = np.nanpercentile(
-                result.bootstrap_distribution[gaps], [2.5, 97.5], axis=-1
-            )
+            low[gaps], high[gaps] = np.nanpercentile(result.bootstrap_distribution[gaps], [2.5, 97.5], axis=-1)
     return low, high
 
 

@@ -24,9 +24,7 @@ _THIS_PAIR = "entropy change, this pair"
 class Explorer(widgets.VBox):
     """The widget. `inspection` is the head on show; `pair` and `measure` are its two menus."""
 
-    def __init__(
-        self, model: Any, pairs: Pairs, scores: HeadScores | None, measures: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, model: Any, pairs: Pairs, scores: HeadScores | None, measures: Mapping[str, Any]) -> None:
         self._pairs, self._inspector = pairs, Inspector(model, pairs.protocol, scores, Kept())
         makers: dict[str, Callable[[], Figure]] = {
             "entropy change, all pairs": lambda: compare(
@@ -35,22 +33,15 @@ class Explorer(widgets.VBox):
             "KL recovery, all pairs (estimated)": lambda: patch(
                 model, pairs, method="attribution", progress=False
             ).plot(),
-            **{
-                f"{score.replace('_', '-')} score": partial(self._inspector.scores.plot, score)
-                for score in SCORES
-            },
+            **{f"{score.replace('_', '-')} score": partial(self._inspector.scores.plot, score) for score in SCORES},
             **{name: partial(Figure, plot_heads(values)) for name, values in measures.items()},
         }
         self._figures = {name: cache(make) for name, make in makers.items()}
         self._pair_figure = cache(self._entropy_of_pair)
 
-        names = [
-            (f"{pair.sample}: {visible(pair.clean_text[:40])}", index) for index, pair in enumerate(pairs)
-        ]
+        names = [(f"{pair.sample}: {visible(pair.clean_text[:40])}", index) for index, pair in enumerate(pairs)]
         self.pair = widgets.Dropdown(options=names, description="Pair", layout={"width": "26em"})
-        self.measure = widgets.Dropdown(
-            options=[_THIS_PAIR, *makers], description="Measure", layout={"width": "26em"}
-        )
+        self.measure = widgets.Dropdown(options=[_THIS_PAIR, *makers], description="Measure", layout={"width": "26em"})
         self.heatmap, self._facts, self._diff = (
             FigureWidget(),
             widgets.HTML(layout={"flex": "1"}),

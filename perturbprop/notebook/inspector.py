@@ -40,8 +40,7 @@ class Kept:
 class Inspector:
     def __init__(self, model: Model, protocol: str, scores: HeadScores | None, kept: Kept) -> None:
         if scores is not None and not (
-            isinstance(scores, HeadScores)
-            and scores.matrix("copying").shape == (model.n_layers, model.n_heads)
+            isinstance(scores, HeadScores) and scores.matrix("copying").shape == (model.n_layers, model.n_heads)
         ):
             raise InputError("scores must be the result of pp.head_scores for this model.")
         self.model, self.protocol, self.given, self.kept = model, protocol, scores, kept
@@ -71,9 +70,7 @@ class Inspector:
             with self.model.session() as engine:
                 runs = engine.run(pair.tokens, hook_names(["pattern"], range(engine.n_layers)))
                 sides = [
-                    torch.stack(
-                        [merge_keys(p[:, ends].float(), ends).cpu() for p in run.activations.values()]
-                    )
+                    torch.stack([merge_keys(p[:, ends].float(), ends).cpu() for p in run.activations.values()])
                     for run, ends in zip(runs, pair.alignment.to(engine.device).T, strict=True)
                 ]
             while kept and sum(old.nbytes for old in kept.values()) > KEPT_BYTES:
@@ -109,28 +106,22 @@ class Inspector:
                 "entropy_delta": entropy[1] - entropy[0],
             }
         )
-        scores = self._score_table[
-            (self._score_table["layer"] == layer) & (self._score_table["head"] == head)
-        ]
+        scores = self._score_table[(self._score_table["layer"] == layer) & (self._score_table["head"] == head)]
         info = {
             "model": self.model.name,
             "layer": layer,
             "head": head,
             "heads": self.model.n_layers * self.model.n_heads,
         }
-        return HeadInspection(
-            frame, info, patterns.numpy().copy(), scores, self._promoted(pair, layer, head, patterns)
-        )
+        return HeadInspection(frame, info, patterns.numpy().copy(), scores, self._promoted(pair, layer, head, patterns))
 
     @cached_property
     def _score_table(self) -> pd.DataFrame:
         return self.scores.summary()
 
-    def _promoted(
-        self, pair: Pair, layer: int, head: int, patterns: Float[Tensor, "side query key"]
-    ) -> pd.DataFrame:
-        """What the OV circuit promotes for the tokens that the head attends to most, apart from the sink at position 0."""
-        sources = {}
+    def _promoted(self, pair: Pair, layer: int, head: int, patterns: Float[Tensor, "side query key"]) -> pd.DataFrame:
+        """What the OV circuit promotes for the most attended tokens, apart from the sink at position 0."""
+        sources: dict[int, tuple[str, int]] = {}
         for side, name in enumerate(("clean", "perturbed")):
             for row in (patterns[side, :, 1:].sum(0).argsort(descending=True)[:SOURCES] + 1).tolist():
                 position = int(pair.alignment[row, side])
@@ -138,9 +129,7 @@ class Inspector:
         circuits, vocabulary = Circuits(self.model.bridge, self.protocol), pair.vocabulary
         with torch.no_grad():
             best = (
-                circuits.logits(layer, head, torch.tensor(list(sources), dtype=torch.long))[
-                    :, : vocabulary.size
-                ]
+                circuits.logits(layer, head, torch.tensor(list(sources), dtype=torch.long))[:, : vocabulary.size]
                 .topk(TOP)
                 .indices
             )
@@ -154,9 +143,7 @@ class Inspector:
 _KEPT: WeakKeyDictionary[Any, Kept] = WeakKeyDictionary()
 
 
-def inspect_head(
-    model: Any, pair: Pair, layer: int, head: int, *, scores: HeadScores | None = None
-) -> HeadInspection:
+def inspect_head(model: Any, pair: Pair, layer: int, head: int, *, scores: HeadScores | None = None) -> HeadInspection:
     """Clean and perturbed attention, their difference, entropy per token, the head's scores and what it promotes.
 
     Without `scores`, the first call on a model scores all its heads on the bundled sample.

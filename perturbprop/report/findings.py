@@ -19,20 +19,12 @@ _MEASURES = {
 
 
 def _interval(row: Any, value: str = "mean", style: str = ".3g") -> str:
-    around = (
-        ""
-        if pd.isna(row["ci_low"])
-        else f" (95% interval {row['ci_low']:{style}} to {row['ci_high']:{style}})"
-    )
+    around = "" if pd.isna(row["ci_low"]) else f" (95% interval {row['ci_low']:{style}} to {row['ci_high']:{style}})"
     return f"{row[value]:{style}}{around}"
 
 
 def _condition(row: Any) -> str:
-    return (
-        "your own pairs"
-        if pd.isna(row["rate"])
-        else name_of({key: row[key] for key in ("perturbation", "rate")})
-    )
+    return "your own pairs" if pd.isna(row["rate"]) else name_of({key: row[key] for key in ("perturbation", "rate")})
 
 
 def findings(study: StudyTables) -> list[str]:
@@ -60,14 +52,14 @@ def _levels(study: StudyTables) -> Iterator[tuple[str, str]]:
 def _agreement(study: StudyTables) -> Iterator[tuple[str, str]]:
     tables, keys = study.conclusions, ["first", "first_rate", "second", "second_rate"]
     for labels, rows in split(tables["misleading"], ["model"]) if "misleading" in tables else ():
-        compared = tables["convergence"][tables["convergence"]["model"] == labels["model"]].drop_duplicates(
-            keys
-        )
+        compared = tables["convergence"][tables["convergence"]["model"] == labels["model"]].drop_duplicates(keys)
         yield (
             labels["model"],
             (
-                f"In {len(rows.drop_duplicates(keys))} of {len(compared)} comparisons between two conditions, one metric "
-                f"alone would mislead: it clearly contradicts most of the others. Most often that is {rows['metric'].mode()[0]}."
+                f"In {len(rows.drop_duplicates(keys))} of {len(compared)} "
+                "comparisons between two conditions, one metric "
+                "alone would mislead: it clearly contradicts most of the others. Most "
+                f"often that is {rows['metric'].mode()[0]}."
             ),
         )
     for labels, rows in split(tables["separability"], ["model"]) if "separability" in tables else ():
@@ -75,8 +67,10 @@ def _agreement(study: StudyTables) -> Iterator[tuple[str, str]]:
         yield (
             labels["model"],
             (
-                f"At {at['rate'].iloc[0]:.0%}, behavior alone names the perturbation of {at.loc['behavior', 'mean']:.0%} of held-out "
-                f"passages, and all levels together {at.loc['all levels', 'mean']:.0%}; chance is {at['chance'].iloc[0]:.0%}."
+                f"At {at['rate'].iloc[0]:.0%}, behavior alone names the perturbation of "
+                f"{at.loc['behavior', 'mean']:.0%} of held-out "
+                "passages, and all levels together "
+                f"{at.loc['all levels', 'mean']:.0%}; chance is {at['chance'].iloc[0]:.0%}."
             ),
         )
 
@@ -92,14 +86,13 @@ def _heads(study: StudyTables) -> Iterator[tuple[str, str]]:
     table = study.conclusions["head_correlations"].dropna(subset="spearman")
     for labels, rows in split(table, ["model", "response"]):
         top = largest_first(rows[rows["scope"] == "overall"], "spearman").iloc[0]
-        same = rows[
-            (rows["score"] == top["score"]) & (rows.apply(_condition, axis=1) == _condition(top))
-        ].iloc[-1]
+        same = rows[(rows["score"] == top["score"]) & (rows.apply(_condition, axis=1) == _condition(top))].iloc[-1]
         within = f", and {same['spearman']:.2f} within layers" if same["scope"] == "within_layer" else ""
         yield (
             labels["model"],
             (
-                f"The score that best tracks a head's {labels['response'].replace('_', ' ')} is {top['score'].replace('_', '-')}, under "
+                f"The score that best tracks a head's {labels['response'].replace('_', ' ')} "
+                f"is {top['score'].replace('_', '-')}, under "
                 f"{_condition(top)}: Spearman {_interval(top, 'spearman', '.2f')}{within}."
             ),
         )
@@ -122,8 +115,10 @@ def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
         yield (
             labels["model"],
             (
-                f"{'Ablating' if options['ablation'] else 'Patching'} {cell} {verb} the largest share of the {labels['metric']} gap, under {_condition(top)}: "
-                f"{_interval(top, 'recovery', '.1%')}, {'exact' if top['exact'] else 'estimated'}, over {top['n']} passages."
+                f"{'Ablating' if options['ablation'] else 'Patching'} {cell} {verb} the largest share of "
+                f"the {labels['metric']} gap, under {_condition(top)}: "
+                f"{_interval(top, 'recovery', '.1%')}, "
+                f"{'exact' if top['exact'] else 'estimated'}, over {top['n']} passages."
             ),
         )
 
@@ -135,8 +130,10 @@ def _attack(study: StudyTables) -> Iterator[tuple[str, str]]:
         yield (
             labels["model"],
             (
-                f"At {labels['rate']:.0%}, HotFlip's NLL exceeds its control's by {_interval(nll)} nats, with a median of "
-                f"{nll['median']:.3g}. It is clearly more disruptive on {rows['attack_wins'].sum()} of the four metrics."
+                f"At {labels['rate']:.0%}, HotFlip's NLL exceeds its control's by "
+                f"{_interval(nll)} nats, with a median of "
+                f"{nll['median']:.3g}. It is clearly more disruptive on "
+                f"{rows['attack_wins'].sum()} of the four metrics."
             ),
         )
 
@@ -145,4 +142,7 @@ def _across_models(study: StudyTables) -> Iterator[str]:
     if (table := study.conclusions.get("consistency")) is not None:
         for kind, across in (("scale", "sizes of one architecture"), ("family", "architectures")):
             if len(holds := table[f"holds_across_{kind}"].dropna()):
-                yield f"The order of the perturbations holds across {across} for {holds.sum()} of {len(holds)} metrics and rates."
+                yield (
+                    f"The order of the perturbations holds across {across} for "
+                    f"{holds.sum()} of {len(holds)} metrics and rates."
+                )

@@ -108,7 +108,8 @@ def _patching(study: StudyTables) -> Iterator[Item]:
     for table in _each_model(study.patching):
         passages = table.frame["sample"].nunique()
         yield _figure(
-            f"The share of the clean-to-perturbed gap that one patch accounts for, over {passages} passages. Grey cells have none.",
+            "The share of the clean-to-perturbed gap that one patch accounts for, over "
+            f"{passages} passages. Grey cells have none.",
             table.plot(),
         )
     columns = [
@@ -153,9 +154,7 @@ def _conclusions(study: StudyTables) -> Iterator[Item]:
             study.signatures.plot(),
         )
         if tables["rank_agreement"]["conditions"].max() > 2:
-            yield _figure(
-                "Whether two metrics put the conditions in the same order.", study.convergence.plot()
-            )
+            yield _figure("Whether two metrics put the conditions in the same order.", study.convergence.plot())
     captions = {
         "separability": "The share of held-out passages whose perturbation is recognised.",
         "misleading": "Where one metric alone would mislead: it clearly says the opposite of most others.",
@@ -203,7 +202,10 @@ def _notices(study: StudyTables) -> Iterator[str]:
                 [*CONDITION, "group" if name == "dimension" else "sample", "reason"]
             )
             for reason, count in rows.loc[rows["reason"] != "", "reason"].value_counts().items():
-                yield f"Some {name} values are missing for {count} {'groups' if name == 'dimension' else 'pairs'}: {reason}."
+                yield (
+                    f"Some {name} values are missing for {count} "
+                    f"{'groups' if name == 'dimension' else 'pairs'}: {reason}."
+                )
 
 
 def _achieved(study: StudyTables) -> Iterator[Item]:

@@ -35,9 +35,7 @@ class AttackComparison(Table):
         parts = []
         for labels, rows in split(self.frame, ["model", "rate", "metric"]):
             sides = {
-                f"{side}_{how}": rows[side].agg(how)
-                for how in ("mean", "median")
-                for side in ("attack", "control")
+                f"{side}_{how}": rows[side].agg(how) for how in ("mean", "median") for side in ("attack", "control")
             }
             found = describe(rows[["difference"]].to_numpy(), labels["metric"] == "dimension_shift")
             parts.append(pd.DataFrame({**labels, **found, **sides, "attack_wins": found["ci_low"] > 0}))

@@ -76,9 +76,7 @@ class PropagationMap(Table):
     def summary(self) -> pd.DataFrame:
         """The mean change by distance from the nearest earlier edit, with intervals over tokens."""
         rows = self.frame[self.frame["distance"] >= 0]
-        rows = (self.frame if rows.empty else rows).assign(
-            distance=lambda f: f["distance"].clip(upper=FARTHEST)
-        )
+        rows = (self.frame if rows.empty else rows).assign(distance=lambda f: f["distance"].clip(upper=FARTHEST))
         cells, values = spread(rows, ["layer", "distance"], "change", unit="position")
         return cells.assign(**describe(values))
 
@@ -123,9 +121,7 @@ class Comparison(Result):
 
     @cached_property
     def disruption(self) -> Disruption:
-        return Disruption(
-            disruption({name: self.frames[name] for name in self.frames if self.has(name)}), self.info
-        )
+        return Disruption(disruption({name: self.frames[name] for name in self.frames if self.has(name)}), self.info)
 
     @property
     def signatures(self) -> Signatures:

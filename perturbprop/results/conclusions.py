@@ -75,9 +75,7 @@ class Signatures(Disruption):
     def summary(self) -> pd.DataFrame:
         """`relative` is the mean as a share of the largest among the perturbations at that rate."""
         summary = super().summary()
-        largest = (
-            summary["mean"].abs().groupby([summary[k] for k in ("model", "rate", "metric")], dropna=False)
-        )
+        largest = summary["mean"].abs().groupby([summary[k] for k in ("model", "rate", "metric")], dropna=False)
         return summary.assign(relative=summary["mean"] / largest.transform("max"))
 
     def plot(self) -> Figure:
@@ -100,9 +98,7 @@ class Signatures(Disruption):
         ]
         features = behavior.join(deeper).reset_index() if deeper else behavior.reset_index()
         parts = []
-        for labels, rows in split(
-            features[~features["perturbation"].isin([ATTACK, CONTROL])], ["model", "rate"]
-        ):
+        for labels, rows in split(features[~features["perturbation"].isin([ATTACK, CONTROL])], ["model", "rate"]):
             classes, folds = (
                 pd.factorize(rows["perturbation"])[0],
                 rows["sample"].to_numpy() // GROUP_SIZE % 10,
@@ -110,17 +106,13 @@ class Signatures(Disruption):
             if classes.max() < 1 or len(set(folds)) < 2 or rows["sample"].nunique() < 2 * GROUP_SIZE:
                 continue
             hits = [
-                pd.Series(held_out_hits(x.to_numpy(float), classes, folds))
-                .groupby(rows["sample"].to_numpy())
-                .mean()
+                pd.Series(held_out_hits(x.to_numpy(float), classes, folds)).groupby(rows["sample"].to_numpy()).mean()
                 for x in (rows[BEHAVIOR_METRICS], rows.drop(columns=index))
             ]
             accuracy = describe(np.stack([*hits, hits[1] - hits[0]], axis=1))
             del accuracy["median"]
             names = ["behavior", "all levels", "gain"]
-            parts.append(
-                pd.DataFrame({**labels, "features": names, **accuracy, "chance": 1 / (classes.max() + 1)})
-            )
+            parts.append(pd.DataFrame({**labels, "features": names, **accuracy, "chance": 1 / (classes.max() + 1)}))
         return stacked(parts)
 
 
@@ -128,7 +120,7 @@ class Convergence(Disruption):
     """For any two conditions, which one each metric finds more disruptive."""
 
     def summary(self) -> pd.DataFrame:
-        """Paired differences, first minus second. `verdict` is `first`, `second`, or `unclear` if the interval holds 0."""
+        """Paired differences, first minus second. `verdict` is `first`, `second` or `unclear`."""
         parts = []
         for labels, rows in split(self.frame, ["model", "level", "metric"]):
             cells, values = spread(rows, ["perturbation", "rate"], "value", "unit")
@@ -142,29 +134,23 @@ class Convergence(Disruption):
             }
             found = describe(values[:, first] - values[:, second], labels["metric"] == _GROUPED)
             verdict = np.select([found["ci_low"] > 0, found["ci_high"] < 0], ["first", "second"], "unclear")
-            parts.append(
-                pd.DataFrame({"model": labels["model"], **names, **labels, **found, "verdict": verdict})
-            )
+            parts.append(pd.DataFrame({"model": labels["model"], **names, **labels, **found, "verdict": verdict}))
         if not parts:
-            raise InputError(
-                "Convergence compares conditions, and there is only one: add a perturbation or a rate."
-            )
+            raise InputError("Convergence compares conditions, and there is only one: add a perturbation or a rate.")
         return stacked(parts)
 
     def misleading(self) -> pd.DataFrame:
         """Cases where one metric alone would mislead: it is clear, and more than half of all say the opposite."""
         summary = self.summary()
         keys = [summary[name] for name in ("model", "first", "first_rate", "second", "second_rate")]
-        votes = {
-            side: (summary["verdict"] == side).groupby(keys, dropna=False) for side in ("first", "second")
-        }
+        votes = {side: (summary["verdict"] == side).groupby(keys, dropna=False) for side in ("first", "second")}
         against = np.where(
             summary["verdict"] == "first", votes["second"].transform("sum"), votes["first"].transform("sum")
         )
         summary = summary.assign(against=against, of=votes["first"].transform("size"))
-        return summary[
-            (summary["verdict"] != "unclear") & (2 * summary["against"] > summary["of"])
-        ].reset_index(drop=True)
+        return summary[(summary["verdict"] != "unclear") & (2 * summary["against"] > summary["of"])].reset_index(
+            drop=True
+        )
 
     def rank_agreement(self) -> pd.DataFrame:
         """Spearman correlation between each two metrics, over the conditions' means."""
@@ -194,14 +180,10 @@ class AcrossModels(Disruption):
         """CKA and the dimension delta on relative depth, (layer + 1) / layers."""
         parts = []
         for name, metric, unit in (("geometry", "cka", "sample"), ("dimension", "id_delta", "group")):
-            for condition, rows in (
-                split(self.frames[name], CONDITION) if len(self.frames.get(name, ())) else ()
-            ):
+            for condition, rows in split(self.frames[name], CONDITION) if len(self.frames.get(name, ())) else ():
                 cells, values = spread(rows, ["layer"], metric, unit)
                 depth = (cells["layer"] + 1) / len(cells)
-                parts.append(
-                    cells.assign(**condition, depth=depth, metric=metric, **describe(values, unit == "group"))
-                )
+                parts.append(cells.assign(**condition, depth=depth, metric=metric, **describe(values, unit == "group")))
         return stacked(parts)
 
     def consistency(self) -> pd.DataFrame:
@@ -211,9 +193,7 @@ class AcrossModels(Disruption):
         two of different ones. An order holds at 0.8 or more.
         """
         rows = []
-        for labels, own in split(
-            self.frame[~self.frame["perturbation"].isin([ATTACK, CONTROL])], ["rate", "metric"]
-        ):
+        for labels, own in split(self.frame[~self.frame["perturbation"].isin([ATTACK, CONTROL])], ["rate", "metric"]):
             means = own.pivot_table("value", "perturbation", "model").dropna()
             if min(means.shape) < 2:
                 continue
@@ -223,15 +203,11 @@ class AcrossModels(Disruption):
                 found[kind].append(float(spearman(means[a].to_numpy(), means[b].to_numpy())))
             lowest = {kind: min(values, default=np.nan) for kind, values in found.items()}
             holds = {
-                f"holds_across_{kind}": None if np.isnan(value) else value >= 0.8
-                for kind, value in lowest.items()
+                f"holds_across_{kind}": None if np.isnan(value) else value >= 0.8 for kind, value in lowest.items()
             }
             extremes = {"most": means.idxmax(), "least": means.idxmin()}
             rows.append(
-                labels
-                | lowest
-                | holds
-                | {f"{k}_disruptive": ", ".join(sorted(set(v))) for k, v in extremes.items()}
+                labels | lowest | holds | {f"{k}_disruptive": ", ".join(sorted(set(v))) for k, v in extremes.items()}
             )
         return pd.DataFrame(rows)
 
@@ -242,6 +218,4 @@ class AcrossModels(Disruption):
             return super().plot()
         rates = sorted(rows["rate"].dropna().unique())
         rate = rates[len(rates) // 2] if rate is None and rates else rate
-        return curves.by_depth(
-            rows[(rows["metric"] == metric) & (rows["rate"].isna() | (rows["rate"] == rate))]
-        )
+        return curves.by_depth(rows[(rows["metric"] == metric) & (rows["rate"].isna() | (rows["rate"] == rate))])

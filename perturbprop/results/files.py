@@ -35,15 +35,14 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
     except OSError as error:
         raise WriteError(
-            f"Cannot write {path}: {error.strerror or error}. What was written before is intact; fix that and run again."
+            f"Cannot write {path}: {error.strerror or error}. What was written "
+            "before is intact; fix that and run again."
         ) from error
 
 
 def check_table_path(path: str | os.PathLike[str]) -> Path:
     if Path(path).suffix.lower() not in TABLE_FORMATS:
-        raise InputError(
-            f"Cannot tell the format of {str(path)!r}: end its name with {', '.join(TABLE_FORMATS)}."
-        )
+        raise InputError(f"Cannot tell the format of {str(path)!r}: end its name with {', '.join(TABLE_FORMATS)}.")
     return Path(path)
 
 
@@ -56,9 +55,7 @@ def save_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
         elif target.suffix.lower() == ".jsonl":
             frame.to_json(scratch, orient="records", lines=True, force_ascii=False, double_precision=15)
         else:
-            cells = {
-                name: frame[name].map(_inert) for name in frame.select_dtypes(exclude=["number", "bool"])
-            }
+            cells = {name: frame[name].map(_inert) for name in frame.select_dtypes(exclude=["number", "bool"])}
             # The byte order mark makes Excel read UTF-8; with CRLF rows, a lone CR in a cell gets quoted.
             frame.assign(**cells).to_csv(scratch, index=False, encoding="utf-8-sig", lineterminator="\r\n")
 
@@ -66,9 +63,7 @@ def save_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
 def _inert(cell: object) -> object:
     if isinstance(cell, np.ndarray | list):
         return json.dumps(cell.tolist() if isinstance(cell, np.ndarray) else cell, ensure_ascii=False)
-    if isinstance(cell, str) and (
-        cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    ):
+    if isinstance(cell, str) and (cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))):
         return f"'{cell}"
     return cell
 
@@ -79,9 +74,7 @@ def save_figure(figure: Any, path: str | os.PathLike[str], width: int | None = N
     kind = target.suffix.lower().lstrip(".")
     check_choice("figure format", kind, ("html", "png", "svg", "pdf"))
     if kind != "html" and find_spec("kaleido") is None:
-        raise InputError(
-            "Exporting images needs the export extra: run pip install '.[export]' in the checkout."
-        )
+        raise InputError("Exporting images needs the export extra: run pip install '.[export]' in the checkout.")
     with replacing(target) as scratch:
         if kind == "html":
             figure.write_html(scratch)

@@ -88,9 +88,7 @@ def relate_heads(scores: HeadScores, *responses: Any) -> HeadRelation:
             frames.append(heads.assign(**labels, value=np.nanmean(values, 0)))
         correlations.append(_correlations(heads, values).assign(**labels))
     if not frames:
-        raise InputError(
-            "These results have no per-head response: patch with component='head', not by position."
-        )
+        raise InputError("These results have no per-head response: patch with component='head', not by position.")
     first = [*CONDITION, "response"]
     return HeadRelation(stacked(frames, first), scores.info, stacked(correlations, first))
 
@@ -108,9 +106,7 @@ def _responses(
             ratios, metric = Ratios(rows, _HEAD), labels.pop("metric")
             yield {**labels, "response": f"{metric}_recovery"}, ratios.cells, ratios.effects / ratios.divisor
     else:
-        raise InputError(
-            f"Cannot relate heads to {type(result).__name__}: pass a result of compare or patch."
-        )
+        raise InputError(f"Cannot relate heads to {type(result).__name__}: pass a result of compare or patch.")
 
 
 def _correlations(heads: pd.DataFrame, values: Float[np.ndarray, "sample head"]) -> pd.DataFrame:
@@ -120,9 +116,7 @@ def _correlations(heads: pd.DataFrame, values: Float[np.ndarray, "sample head"])
 
     def correlate(means: Float[np.ndarray, "*resample head"]) -> Float[np.ndarray, "*resample eight"]:
         both = zip(scopes.values(), ranks, strict=True)
-        return np.concatenate(
-            [stats.centred_ranks(means, strata) @ known.T for strata, known in both], axis=-1
-        )
+        return np.concatenate([stats.centred_ranks(means, strata) @ known.T for strata, known in both], axis=-1)
 
     with stats.quiet():
         means = np.nanmean(values, 0)
@@ -134,8 +128,7 @@ def _correlations(heads: pd.DataFrame, values: Float[np.ndarray, "sample head"])
             "spearman": correlate(means),
             "ci_low": low,
             "ci_high": high,
-            "p_value": [np.nan] * len(SCORES)
-            + [stats.stratified_p_value(score, means, layers) for score in scores],
+            "p_value": [np.nan] * len(SCORES) + [stats.stratified_p_value(score, means, layers) for score in scores],
             "n": int((~np.isnan(values)).any(1).sum()),
         }
     )

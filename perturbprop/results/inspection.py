@@ -57,8 +57,10 @@ class HeadInspection(Table):
             for row in self.promoted.itertuples()
         ]
         return (
-            f'<div class="pp-facts tex2jax_ignore mathjax_ignore"><h3>Head {self.info["layer"]}.{self.info["head"]}</h3>'
-            f"{table(['Score', 'Value', 'Rank'], scores)}{table(['Attends most to', 'Its OV circuit then promotes'], promoted)}</div>"
+            '<div class="pp-facts tex2jax_ignore mathjax_ignore"><h3>Head '
+            f"{self.info['layer']}.{self.info['head']}</h3>"
+            f"{table(['Score', 'Value', 'Rank'], scores)}"
+            f"{table(['Attends most to', 'Its OV circuit then promotes'], promoted)}</div>"
         )
 
     def _repr_html_(self) -> str:

@@ -70,9 +70,7 @@ class Patching(Table):
         for labels, rows in split(self.frame, _SWEEP):
             ratios = Ratios(rows, CELL)
             exact = rows.groupby(CELL, dropna=False)["exact"].all().to_numpy()
-            parts.append(
-                ratios.cells.assign(**labels, **ratios.columns(), exact=exact, **significance(ratios.effects))
-            )
+            parts.append(ratios.cells.assign(**labels, **ratios.columns(), exact=exact, **significance(ratios.effects)))
         return stacked(parts, [*CONDITION, *CELL, "metric"])
 
     def highlights(self) -> pd.DataFrame:
@@ -81,9 +79,7 @@ class Patching(Table):
     def agreement(self) -> pd.DataFrame:
         """After screening: how the mean estimates compare with the exact effects, on the top and on random cells."""
         if "screened" not in self.frame:
-            raise InputError(
-                "Only a screened sweep has both estimates and exact values: use method='screened'."
-            )
+            raise InputError("Only a screened sweep has both estimates and exact values: use method='screened'.")
         found = []
         for labels, rows in split(self.frame[self.frame["exact"]], _SWEEP):
             both = rows.assign(true=effects(rows), guess=effects(rows, "estimate"))
@@ -109,9 +105,7 @@ class Patching(Table):
         return heatmaps.of_sweep(summary, value)
 
 
-def _p_values(
-    observed: Float[np.ndarray, " k"], null: Float[np.ndarray, "draw k"]
-) -> Float[np.ndarray, " k"]:
+def _p_values(observed: Float[np.ndarray, " k"], null: Float[np.ndarray, "draw k"]) -> Float[np.ndarray, " k"]:
     """Twice the smaller tail, counting the observed value among the draws."""
     tails = np.minimum((null >= observed).sum(0), (null <= observed).sum(0))
     return np.where(np.isnan(observed), np.nan, np.minimum(1, 2 * (tails + 1) / (len(null) + 1)))

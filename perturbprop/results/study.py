@@ -39,11 +39,7 @@ class StudyTables(Comparison):
 
     def describe_exclusions(self) -> str:
         counts = self.frames["excluded"]["reason"].value_counts()
-        return (
-            f"{counts.sum()} pairs excluded ("
-            + "; ".join(f"{n}: {reason}" for reason, n in counts.items())
-            + ")"
-        )
+        return f"{counts.sum()} pairs excluded (" + "; ".join(f"{n}: {reason}" for reason, n in counts.items()) + ")"
 
     @property
     def head_scores(self) -> HeadScores:
@@ -75,11 +71,7 @@ class StudyTables(Comparison):
         if self.has("patching") and "head" in patching["component"] and not patching["by_position"]:
             tables.append(self.patching)  # type: ignore[arg-type]
         scored = set(self.frames["head_scores"]["model"])
-        return [
-            table.select(model=list(scored))
-            for table in tables
-            if scored & set(table.frame["model"].unique())
-        ]
+        return [table.select(model=list(scored)) for table in tables if scored & set(table.frame["model"].unique())]
 
     @property
     def relates_heads(self) -> bool:
@@ -97,7 +89,7 @@ class StudyTables(Comparison):
     @cached_property
     def conclusions(self) -> dict[str, pd.DataFrame]:
         """Every table of conclusions that this study has the data for."""
-        rows, tables = self.disruption.frame, {}
+        rows, tables = self.disruption.frame, dict[str, pd.DataFrame]()
         if not rows.empty:
             tables |= {
                 "signatures": self.signatures.summary(),
@@ -120,7 +112,5 @@ class StudyTables(Comparison):
 
     def highlights(self) -> pd.DataFrame:
         if self.disruption.frame.empty:
-            return pd.DataFrame(
-                {"table": list(self.frames), "rows": [len(frame) for frame in self.frames.values()]}
-            )
+            return pd.DataFrame({"table": list(self.frames), "rows": [len(frame) for frame in self.frames.values()]})
         return self.summary()

@@ -20,7 +20,7 @@ CONDITION = ["model", "perturbation", "rate"]
 
 
 def split(frame: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
-    """The rows of each value of the keys, in order of appearance. A missing key, such as own pairs' rate, is a value."""
+    """The rows of each value of the keys, in order of appearance. A missing key counts as a value."""
     for values, rows in frame.groupby(list(keys), dropna=False, sort=False):
         yield dict(zip(keys, values, strict=True)), rows
 
@@ -36,9 +36,7 @@ def spread(
     frame: pd.DataFrame, cells: Sequence[str], column: str, unit: str = "sample"
 ) -> tuple[pd.DataFrame, Float[np.ndarray, "unit cell"]]:
     """The distinct cells, sorted, and a matrix of one column's values. Absent rows are NaN."""
-    index = (
-        frame.groupby(list(cells), dropna=False).ngroup().to_numpy() if cells else np.zeros(len(frame), int)
-    )
+    index = frame.groupby(list(cells), dropna=False).ngroup().to_numpy() if cells else np.zeros(len(frame), int)
     units, first = pd.factorize(frame[unit], sort=True)[0], np.unique(index, return_index=True)[1]
     values = np.full((units.max() + 1, len(first)), np.nan)
     values[units, index] = frame[column].to_numpy(float)
@@ -142,9 +140,7 @@ class Measurements(Table):
 
     def summary(self, metric: str | Sequence[str] | None = None) -> pd.DataFrame:
         """Each metric's mean per condition and cell. `n` counts the values that are not missing."""
-        metrics = (
-            [metric] if isinstance(metric, str) else metric or [m for m in self.headline if self._has(m)]
-        )
+        metrics = [metric] if isinstance(metric, str) else metric or [m for m in self.headline if self._has(m)]
         for name in metrics:
             check_choice("metric", name, list(self.frame.select_dtypes("number")))
         parts = []
@@ -152,9 +148,7 @@ class Measurements(Table):
             for name in metrics or self.headline:
                 cells, values = spread(rows, self.cells, name, self.unit)
                 tests = significance(values) if self.tested and name.endswith("_delta") else {}
-                parts.append(
-                    cells.assign(**condition, metric=name, **describe(values, self.unit == "group"), **tests)
-                )
+                parts.append(cells.assign(**condition, metric=name, **describe(values, self.unit == "group"), **tests))
         return stacked(parts)
 
     def _has(self, metric: str) -> bool:

@@ -73,9 +73,7 @@ class Evidence:
 
     def __init__(self, study: StudyTables, model: str) -> None:
         self.study = study
-        self.name = next(
-            (name for name in study.manifest["models"] if short_name(name) == short_name(model)), ""
-        )
+        self.name = next((name for name in study.manifest["models"] if short_name(name) == short_name(model)), "")
         self.frames = {table: rows[rows["model"] == self.name] for table, rows in study.frames.items()}
 
     def values(self, table: str, column: str, early: bool = False, **wanted: Any) -> pd.Series:
@@ -98,12 +96,8 @@ class Evidence:
 
     def attack_margin(self, metric: str, rate: float) -> Estimate:
         rows = matching(self.study.disruption.frame, {"model": self.name, "metric": metric, "rate": rate})
-        attack, control = (
-            rows[rows["perturbation"] == kind].set_index("unit")["value"] for kind in (ATTACK, CONTROL)
-        )
-        return Estimate.of(
-            (attack - control).rename_axis("group" if metric == "dimension_shift" else "sample")
-        )
+        attack, control = (rows[rows["perturbation"] == kind].set_index("unit")["value"] for kind in (ATTACK, CONTROL))
+        return Estimate.of((attack - control).rename_axis("group" if metric == "dimension_shift" else "sample"))
 
 
 def judge(study: StudyTables) -> pd.DataFrame:
@@ -208,9 +202,7 @@ def _attacks(models: Mapping[str, Evidence]) -> Iterator[dict[str, Any]]:
         yield figure(f"HotFlip NLL at 30%, shortlist {size}", paper, Estimate.of(nll[size]))
     for (a, b), paper in (((1, 5), 0.22), ((50, 100), 0.01)):
         yield figure(f"Gain per candidate, shortlist {a} to {b}", paper, Estimate.of(gain[a, b]))
-    yield order(
-        "The gain per candidate falls", {"first step over last": Estimate.of(gain[1, 5] - gain[50, 100])}
-    )
+    yield order("The gain per candidate falls", {"first step over last": Estimate.of(gain[1, 5] - gain[50, 100])})
     for name, model in models.items():
         margins = {
             f"{m} at {rate:.0%}": model.attack_margin(m, rate)
@@ -219,9 +211,7 @@ def _attacks(models: Mapping[str, Evidence]) -> Iterator[dict[str, Any]]:
         }
         yield order(f"HotFlip beats its control on NLL and divergence, {short_name(name)}", margins)
     for name, metric in (("CKA", "cka_drop"), ("dimension", "dimension_shift")):
-        yield order(
-            f"HotFlip beats its control on {name} at 30%, gpt2", {metric: gpt2.attack_margin(metric, 0.3)}
-        )
+        yield order(f"HotFlip beats its control on {name} at 30%, gpt2", {metric: gpt2.attack_margin(metric, 0.3)})
 
 
 def _across_models(study: StudyTables, models: Mapping[str, Evidence]) -> Iterator[dict[str, Any]]:
@@ -237,13 +227,9 @@ def _across_models(study: StudyTables, models: Mapping[str, Evidence]) -> Iterat
         )
         return Estimate.of(qwen - gpt2)
 
-    yield figure(
-        "Clean NLL, GPT-2 family minus Qwen family", 0.592, difference("behavior", "nll_clean").moved(-1)
-    )
+    yield figure("Clean NLL, GPT-2 family minus Qwen family", 0.592, difference("behavior", "nll_clean").moved(-1))
     for claim, kinds, sign in (("Qwen's", PERTURBATIONS[:2], 1), ("GPT-2's", PERTURBATIONS[2:], -1)):
-        margins = {
-            kind: difference("dimension", "id_delta", True, perturbation=kind).moved(sign) for kind in kinds
-        }
+        margins = {kind: difference("dimension", "id_delta", True, perturbation=kind).moved(sign) for kind in kinds}
         yield order(f"{claim} early dimension rises more under {', '.join(kinds)}", margins)
     yield order("Signatures are only partly kept across models", _kept_and_reversed(study))
 
@@ -266,13 +252,9 @@ def _kept_and_reversed(study: StudyTables) -> dict[str, Estimate]:
     for metric, own in rows.groupby("metric"):
         wide = own.pivot_table("value", ["model", "unit"], "perturbation")
         for a, b in combinations(wide, 2):
-            found: Sequence[Estimate] = [
-                Estimate.of(values) for _, values in (wide[a] - wide[b]).groupby("model")
-            ]
+            found: Sequence[Estimate] = [Estimate.of(values) for _, values in (wide[a] - wide[b]).groupby("model")]
             up, down = ([one.moved(sign) for one in found] for sign in (1, -1))
-            kept[f"kept: {metric}, {a} and {b}"] = max(
-                min(up, key=_clarity), min(down, key=_clarity), key=_clarity
-            )
+            kept[f"kept: {metric}, {a} and {b}"] = max(min(up, key=_clarity), min(down, key=_clarity), key=_clarity)
             reversed_[f"reversed: {metric}, {a} and {b}"] = min(
                 max(up, key=_clarity), max(down, key=_clarity), key=_clarity
             )

@@ -38,9 +38,7 @@ def estimate(study: Study, folder: Path | None) -> pd.DataFrame:
             began = time.perf_counter()
             for trial in trials:
                 perform(source, "estimate", trial)
-            scale = sum(map(_size, units)) / (
-                sum(_size(unit) for trial in trials for unit in trial.units) or 1
-            )
+            scale = sum(map(_size, units)) / (sum(_size(unit) for trial in trials for unit in trial.units) or 1)
             rows.append(
                 {
                     "model": model,
@@ -74,7 +72,5 @@ def _trials(plan: Plan, analysis: str, tasks: list[Task]) -> list[Task]:
     trials = []
     for units in firsts.values():
         rate = min(units[0].rate or 0, 0.06) if analysis in ("attack", "shortlist") else units[0].rate
-        trials.append(
-            plan.task([replace(unit, stop=min(unit.stop, unit.start + size), rate=rate) for unit in units])
-        )
+        trials.append(plan.task([replace(unit, stop=min(unit.stop, unit.start + size), rate=rate) for unit in units]))
     return trials

@@ -27,9 +27,7 @@ def executor_for(models: Iterable[Any], workers: int | None, client: Any) -> Ite
             work.release()
         return
     if workers is not None and client is not None:
-        raise InputError(
-            "workers starts a cluster and a scheduler or client joins one: give only one of them."
-        )
+        raise InputError("workers starts a cluster and a scheduler or client joins one: give only one of them.")
     if find_spec("distributed") is None:
         raise InputError("Workers need the dask extra: run pip install '.[dask]' in the checkout.")
     if not all(isinstance(model, str | os.PathLike) for model in models):

@@ -42,15 +42,12 @@ class StudyResults(StudyTables):
         labels = {"perturbation": perturbation, "rate": float("nan") if rate is None else rate}
         wanted = {"model": as_model(model).name, **labels}
         rows, excluded = (
-            matching(self.frames[name], wanted) if self.has(name) else pd.DataFrame()
-            for name in ("pairs", "excluded")
+            matching(self.frames[name], wanted) if self.has(name) else pd.DataFrame() for name in ("pairs", "excluded")
         )
         if rows.empty:
             raise InputError(f"The study has no pairs for {wanted}: see .frames['pairs'] for what it has.")
         reasons = dict(zip(excluded.get("sample", ()), excluded.get("reason", ()), strict=True))
-        return Pairs.from_frame(
-            model, rows, self.manifest["settings"]["protocol"], **labels, excluded=reasons
-        )
+        return Pairs.from_frame(model, rows, self.manifest["settings"]["protocol"], **labels, excluded=reasons)
 
     def export_csv(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Write every table, and the conclusions, as CSV: by default into the study's `csv` folder."""
@@ -73,7 +70,5 @@ def load_study(folder: str | os.PathLike[str]) -> StudyResults:
     """Open a study. A partial one opens too, with a warning; its `.missing` lists what it lacks."""
     results = StudyResults.read(Store(Path(folder)))
     if not results.complete:
-        warnings.warn(
-            f"This study is partial: {results.describe_missing()}. Run it again to finish it.", stacklevel=2
-        )
+        warnings.warn(f"This study is partial: {results.describe_missing()}. Run it again to finish it.", stacklevel=2)
     return results

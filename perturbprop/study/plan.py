@@ -91,15 +91,11 @@ class Plan:
     def __init__(self, study: Study) -> None:
         self.study, self.own = study, study.pairs is not None
         self.columns = (
-            load_pairs(study.pairs)
-            if self.own
-            else {"clean": load_texts(study.texts, study.n, column=study.column)}
+            load_pairs(study.pairs) if self.own else {"clean": load_texts(study.texts, study.n, column=study.column)}
         )
         self.models = {model_name(model): model for model in study.models}
         if len(self.models) < len(study.models):
-            raise InputError(
-                "Two of the models have one name, which their rows would share: run them as two studies."
-            )
+            raise InputError("Two of the models have one name, which their rows would share: run them as two studies.")
         self.size = min(len(self.columns["clean"]), study.passages or len(self.columns["clean"]))
         # What every unit depends on, then what each kind also does. A folder holds one value of each.
         self.settings: dict[str, Any] = {
@@ -128,7 +124,7 @@ class Plan:
         """The study as it was asked for, in the keys of a study file. Texts held in memory are left out."""
         study, named = self.study, {"models", "texts", "pairs"}
         sources = {key: getattr(study, key) for key in ("texts", "pairs") if key in study.model_fields_set}
-        files = {
+        files: dict[str, str] = {
             key: os.fspath(source) for key, source in sources.items() if isinstance(source, str | os.PathLike)
         }
         return {
@@ -140,14 +136,13 @@ class Plan:
     def _check_patching(self) -> None:
         study, metrics = self.study, self.study.patching.metrics
         if "logit_diff" in metrics and not {"correct", "incorrect"} <= self.columns.keys():
-            raise InputError(
-                "The metric 'logit_diff' needs your own pairs, with columns named correct and incorrect."
-            )
+            raise InputError("The metric 'logit_diff' needs your own pairs, with columns named correct and incorrect.")
         kinds = [] if self.own else study.patching.perturbations or study.perturbations
         shifting = [kind for kind in kinds if kind not in ("token", "shuffle")]
         if "nll" in metrics and study.protocol == "aligned" and shifting:
             raise InputError(
-                f"The metric 'nll' needs pairs aligned by index, and {shifting[0]} pairs are not: use 'kl' or 'clean_nll'."
+                f"The metric 'nll' needs pairs aligned by index, and {shifting[0]} "
+                "pairs are not: use 'kl' or 'clean_nll'."
             )
 
     def _conditions(
@@ -155,9 +150,7 @@ class Plan:
     ) -> list[tuple[str, float | None]]:
         if self.own:
             return [("custom", None)]
-        return [
-            (kind, rate) for kind in kinds or self.study.perturbations for rate in rates or self.study.rates
-        ]
+        return [(kind, rate) for kind in kinds or self.study.perturbations for rate in rates or self.study.rates]
 
     def _units(self, model: str) -> Iterator[Unit]:
         study, chosen = self.study, self.study.chosen
@@ -210,9 +203,7 @@ class Plan:
             for level in dict.fromkeys(["behavior", "geometry", *levels]):
                 yield from units(level, self._conditions([ATTACK, CONTROL], attack.rates), attack.passages)
             for size in sorted(set(attack.shortlists) - {attack.candidates}):
-                yield from units(
-                    "shortlist", self._conditions([ATTACK], attack.rates), attack.passages, 1, size
-                )
+                yield from units("shortlist", self._conditions([ATTACK], attack.rates), attack.passages, 1, size)
 
     def _digest(self, kind: str, perturbation: str | None, variant: Any) -> str:
         names = {
@@ -239,9 +230,7 @@ class Plan:
         return [self.task(units) for units in together.values()]
 
     def task(self, units: Sequence[Unit]) -> Task:
-        averaged = (
-            MEAN_PASSAGES if self.study.patching.ablation == "mean" and units[0].kind == "patching" else 0
-        )
+        averaged = MEAN_PASSAGES if self.study.patching.ablation == "mean" and units[0].kind == "patching" else 0
         return Task(
             units,
             {**self.settings, "batch_size": self.study.batch_size},

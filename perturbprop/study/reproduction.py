@@ -27,9 +27,7 @@ def paper_studies(
         check_choice("analysis", analysis, ANALYSES)
     texts = load_texts(source) if source == "wikitext2" else select_as_paper(load_texts(source))
     if not texts:
-        raise InputError(
-            f"The paper uses passages of over 128 words, and {source} has none: give longer ones."
-        )
+        raise InputError(f"The paper uses passages of over 128 words, and {source} has none: give longer ones.")
     if n is not None:
         check_count("n", n)
         if n > len(texts):

@@ -33,7 +33,9 @@ def run_studies(
         store.adopt(plans)
         with executor_for(models.values(), workers, client) as executor:
             store.save_manifest()
-            for plan, name in ((plan, name) for plan in plans for name in plan.models if name not in errors):
+            for plan, name in [(one, model) for one in plans for model in one.models]:
+                if name in errors:
+                    continue
                 try:
                     _run_model(name, plan, store, executor, progress)
                 except WriteError:
@@ -43,9 +45,7 @@ def run_studies(
                     errors[name] = error
                     if isinstance(error, Conflict):
                         store.units = [unit for unit in store.units if unit.model != name or unit in before]
-                    cause = (
-                        str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-                    )
+                    cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
                     store.manifest["failures"][name] = " ".join(cause.split())
                     store.save_manifest()
         results = StudyResults.read(store)
@@ -56,9 +56,7 @@ def run_studies(
     if len(errors) == len(models):
         raise next(iter(errors.values()))
     for name in errors:
-        warnings.warn(
-            f"{name} failed, and the other models' results are saved. {results.failures[name]}", stacklevel=3
-        )
+        warnings.warn(f"{name} failed, and the other models' results are saved. {results.failures[name]}", stacklevel=3)
     if results.has("excluded"):
         warnings.warn(f"{results.describe_exclusions()}; see the table 'excluded'.", stacklevel=3)
     return results
@@ -103,9 +101,7 @@ def _check_selection(name: str, study: Study) -> None:
     sweep = study.patching
     if sweep.layers is not None or sweep.heads is not None:
         config = read_config(name, study.revisions.get(name), study.trust_remote_code)[1].get_text_config()
-        select_cells(
-            config.num_hidden_layers, config.num_attention_heads, sweep.component, sweep.layers, sweep.heads
-        )
+        select_cells(config.num_hidden_layers, config.num_attention_heads, sweep.component, sweep.layers, sweep.heads)
 
 
 def _with_attacks(tasks: Iterable[Task], store: Store) -> Iterator[Task]:
@@ -122,12 +118,8 @@ def _with_attacks(tasks: Iterable[Task], store: Store) -> Iterator[Task]:
 def _cost(unit: Unit, plan: Plan) -> float:
     """Rough forward passes, so that the time left does not jump from one analysis to the next."""
     study = plan.study
-    sweep = {"exact": 60, "screened": 18, "attribution": 4}[study.patching.method] / len(
-        study.patching.metrics
-    )
+    sweep = {"exact": 60, "screened": 18, "attribution": 4}[study.patching.method] / len(study.patching.metrics)
     shortlist = unit.variant if isinstance(unit.variant, int) else study.hotflip.candidates
     attack = 128 * (unit.rate or 0) * (5 if study.hotflip.search == "fast" else 2 + shortlist / 3)
-    each = {"pairs": 0.01, "behavior": 1, "patching": sweep, "attack": attack, "shortlist": attack}.get(
-        unit.kind, 0.5
-    )
+    each = {"pairs": 0.01, "behavior": 1, "patching": sweep, "attack": attack, "shortlist": attack}.get(unit.kind, 0.5)
     return (unit.stop - unit.start) * (each + 0.01) + 120 * (unit.kind == "heads")

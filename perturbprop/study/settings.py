@@ -56,9 +56,7 @@ class Settings(BaseModel):
 
     def __init__(self, **settings: Any) -> None:
         for key in settings:
-            check_choice(
-                f"{type(self).__name__.removesuffix('Settings').lower()} key", key, type(self).model_fields
-            )
+            check_choice(f"{type(self).__name__.removesuffix('Settings').lower()} key", key, type(self).model_fields)
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -135,6 +133,10 @@ class Study(Settings):
     memory_gb: Annotated[float, Field(gt=0)] | None = None
     trust_remote_code: bool = False
 
+    if TYPE_CHECKING:  # a single value may stand for a list, and a dict for a table of settings
+
+        def __init__(self, **settings: Any) -> None: ...
+
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
         given = self.model_fields_set
@@ -146,13 +148,9 @@ class Study(Settings):
             raise InputError("HotFlip makes its own pairs: give it texts, not pairs.")
         for analysis in ("patching", "hotflip"):
             if analysis in given and analysis not in self.chosen:
-                raise InputError(
-                    f"There are {analysis} settings, but no such analysis: add {analysis!r} to analyses."
-                )
+                raise InputError(f"There are {analysis} settings, but no such analysis: add {analysis!r} to analyses.")
         for name in self.revisions:
-            check_choice(
-                "model in revisions", name, [model for model in self.models if isinstance(model, str)]
-            )
+            check_choice("model in revisions", name, [model for model in self.models if isinstance(model, str)])
         return self
 
     @property
@@ -179,16 +177,10 @@ class Study(Settings):
             raise InputError(f'{file} has no settings: start with a line such as models = ["gpt2"].')
 
         def located(value: Any) -> Any:
-            return (
-                str(file.parent / value)
-                if isinstance(value, str) and (file.parent / value).exists()
-                else value
-            )
+            return str(file.parent / value) if isinstance(value, str) and (file.parent / value).exists() else value
 
         for key in settings.keys() & {"texts", "pairs"}:
-            settings[key] = (
-                settings[key] if settings[key] in ("sample", "wikitext2") else located(settings[key])
-            )
+            settings[key] = settings[key] if settings[key] in ("sample", "wikitext2") else located(settings[key])
         if "models" in settings:
             settings["models"] = [located(model) for model in _as_list(settings["models"])]
         for key, value in overrides.items():

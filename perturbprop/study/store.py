@@ -99,9 +99,7 @@ class Store:
 
     def save_manifest(self) -> None:
         with replacing(self.folder / MANIFEST) as scratch:
-            scratch.write_text(
-                json.dumps({**self.manifest, "units": [unit.record() for unit in self.units]}, indent=1)
-            )
+            scratch.write_text(json.dumps({**self.manifest, "units": [unit.record() for unit in self.units]}, indent=1))
 
     def adopt(self, plans: Sequence[Plan]) -> None:
         """Add the plans' units, unless their settings conflict with results that are here. Writes nothing."""
@@ -110,7 +108,8 @@ class Store:
         for plan in plans:
             if changes := list(_differences(manifest["settings"], plan.settings)):
                 raise Conflict(
-                    f"{self.folder} holds a study with other settings ({'; '.join(changes)}): use those, or another folder."
+                    f"{self.folder} holds a study with other settings "
+                    f"({'; '.join(changes)}): use those, or another folder."
                 )
             manifest["settings"] |= plan.settings
             self.units = list(dict.fromkeys([*self.units, *plan.units]))
@@ -121,7 +120,7 @@ class Store:
                 manifest[entry] += [record] * (record not in manifest[entry])
 
     def _forget_fruitless(self, settings: set[str], models: set[str]) -> None:
-        """What gave no result binds nobody: a first attempt may have had a mistake in its settings or a model's name."""
+        """What gave no result binds nobody: a first attempt may have had a wrong setting or model name."""
         manifest = self.manifest
         stored = [unit for unit in self.units if self._path(unit, unit.tables[0]).exists()]
         if not stored:
@@ -154,11 +153,7 @@ class Store:
     def write(self, unit: Unit, tables: Mapping[str, pd.DataFrame]) -> None:
         for name in unit.tables:
             rows = tables.get(name)
-            table = (
-                pa.table({})
-                if rows is None or rows.empty
-                else pa.Table.from_pandas(rows, preserve_index=False)
-            )
+            table = pa.table({}) if rows is None or rows.empty else pa.Table.from_pandas(rows, preserve_index=False)
             with replacing(self._path(unit, name)) as scratch:
                 pq.write_table(table, scratch, write_page_checksum=True)
 
@@ -166,8 +161,7 @@ class Store:
         """The unit's tables, or None if any is absent or damaged."""
         try:
             files = {
-                name: pq.ParquetFile(self._path(unit, name), page_checksum_verification=True)
-                for name in unit.tables
+                name: pq.ParquetFile(self._path(unit, name), page_checksum_verification=True) for name in unit.tables
             }
             return {name: file.read(use_threads=False) for name, file in files.items()}
         except (OSError, pa.ArrowException):
@@ -179,9 +173,7 @@ class Store:
         return [
             unit
             for unit in units
-            if not any(
-                _rank(other) >= _rank(unit) and self.read(other) is not None for other in slots[unit.slot]
-            )
+            if not any(_rank(other) >= _rank(unit) and self.read(other) is not None for other in slots[unit.slot])
         ]
 
     def _slots(self) -> dict[Any, list[Unit]]:
@@ -192,7 +184,8 @@ class Store:
 
     def collect(self, units: Iterable[Unit] | None = None) -> tuple[dict[str, pd.DataFrame], list[Unit]]:
         """The tables from the best whole unit of each slot, and the planned units that are missing."""
-        slots, parts, missing = self._slots(), defaultdict(list), []
+        slots, missing = self._slots(), []
+        parts: dict[str, list[tuple[Any, pa.Table]]] = defaultdict(list)
         order: dict[Any, int] = {}
         for slot in slots if units is None else dict.fromkeys(unit.slot for unit in units):
             for unit in slots[slot]:

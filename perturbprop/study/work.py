@@ -98,9 +98,7 @@ def _pairs(model: Model, task: Task, unit: Unit, columns: Mapping[str, Sequence[
     if unit.perturbation in (ATTACK, CONTROL):
         labels = {"perturbation": unit.perturbation, "rate": unit.rate}
         rows = task.attacks if task.attacks.empty else matching(task.attacks, labels)
-        lacking = dict.fromkeys(
-            set(range(unit.start, unit.stop)) - set(rows.get("sample", ())), "not attacked"
-        )
+        lacking = dict.fromkeys(set(range(unit.start, unit.stop)) - set(rows.get("sample", ())), "not attacked")
         return Pairs.from_frame(model, rows, settings["protocol"], **labels, excluded=lacking)
     if "perturbed" in columns:
         builder.add_own(list(columns["clean"]), list(columns["perturbed"]), settings["max_tokens"], start)
@@ -137,19 +135,13 @@ def _levels(model: Model, task: Task) -> dict[Unit, Tables]:
             by_levels[tuple(unit.kind for unit in measured)].append((pairs, measured))
 
     options = {
-        name: task.settings[name]
-        for name in ("generate", "drop_dimensions", "batch_size")
-        if name in task.settings
+        name: task.settings[name] for name in ("generate", "drop_dimensions", "batch_size") if name in task.settings
     }
     for levels, conditions in by_levels.items():
-        frames = compare(
-            model, [pairs for pairs, _ in conditions], levels=levels, progress=False, **options
-        ).frames
+        frames = compare(model, [pairs for pairs, _ in conditions], levels=levels, progress=False, **options).frames
         for pairs, units in conditions:
             for unit in units:
-                found[unit] = {
-                    name: matching(frames[name], pairs.condition) for name in unit.tables if name in frames
-                }
+                found[unit] = {name: matching(frames[name], pairs.condition) for name in unit.tables if name in frames}
                 if unit.kind == "geometry" and unit.start == 0:
                     spread = propagation(model, pairs[0], drop_dimensions=options["drop_dimensions"])
                     found[unit]["propagation_map"] = _labelled(spread.frame, model, pairs)
@@ -161,9 +153,7 @@ def _levels(model: Model, task: Task) -> dict[Unit, Tables]:
 def _heads(model: Model, task: Task) -> dict[Unit, Tables]:
     (unit,) = task.units
     pairs = _pairs(model, task, unit, task.columns, 0).announced()
-    return {
-        unit: {"head_scores": head_scores(model, pairs, seed=task.settings["seed"], progress=False).frame}
-    }
+    return {unit: {"head_scores": head_scores(model, pairs, seed=task.settings["seed"], progress=False).frame}}
 
 
 def _patching(model: Model, task: Task) -> dict[Unit, Tables]:

@@ -61,9 +61,7 @@ def test_gradient_matches_finite_differences(kind, engine):
     )
     for position in (0, 4, 17):
         with model.session() as running:
-            gradient = Search(running, tokens, [], make_strategy(model, 1, "exact", "nll", None)).gradient(
-                position
-            )
+            gradient = Search(running, tokens, [], make_strategy(model, 1, "exact", "nll", None)).gradient(position)
         nudges = torch.zeros(32, 20, 32, dtype=torch.float64)
         nudges[:, position] = 1e-3 * torch.eye(32)
         up, down = (
@@ -81,9 +79,7 @@ def test_gradient_matches_finite_differences(kind, engine):
 @pytest.mark.parametrize("protocol", ["aligned", "paper"])
 @pytest.mark.parametrize("search", ["exact", "fast"])
 def test_invariants(model, texts, search, protocol):
-    attack, control = pp.hotflip(
-        model, texts[:3], 1, candidates=5, search=search, max_tokens=14, protocol=protocol
-    )
+    attack, control = pp.hotflip(model, texts[:3], 1, candidates=5, search=search, max_tokens=14, protocol=protocol)
     assert not attack.steps["accepted"].all()
     for pair, matched in zip(attack, control, strict=True):
         clean = oracle.nll(oracle.logits(tiny("gpt2")[1], pair.clean_tokens), pair.clean_tokens)

@@ -29,29 +29,19 @@ def check_against_oracle(model, hf, pairs, tolerance, steps=5):
             oracle.surprisals(old_logits, pair.clean_tokens),
             oracle.surprisals(new_logits, pair.perturbed_tokens),
         )
-        same = [
-            (i, j)
-            for i, j in zip(old, new, strict=True)
-            if i and pair.clean_tokens[i] == pair.perturbed_tokens[j]
-        ]
+        same = [(i, j) for i, j in zip(old, new, strict=True) if i and pair.clean_tokens[i] == pair.perturbed_tokens[j]]
         expected = {
             "nll_clean": losses[0].mean(),
             "nll_perturbed": losses[1].mean(),
-            "bits_per_byte_clean": losses[0].sum()
-            / math.log(2)
-            / len(decode(pair.clean_tokens[1:].tolist()).encode()),
+            "bits_per_byte_clean": losses[0].sum() / math.log(2) / len(decode(pair.clean_tokens[1:].tolist()).encode()),
             "untouched_nll_delta": np.mean([losses[1][j - 1] - losses[0][i - 1] for i, j in same]),
             "kl": oracle.kl(old_logits[old], new_logits[new]),
             "divergence": oracle.distance(
                 decode(old_logits[old].argmax(-1).tolist()), decode(new_logits[new].argmax(-1).tolist())
             ),
-            "generation_divergence": oracle.distance(
-                *(decode(oracle.continuation(hf, t, steps)) for t in pair.tokens)
-            ),
+            "generation_divergence": oracle.distance(*(decode(oracle.continuation(hf, t, steps)) for t in pair.tokens)),
         }
-        assert row[list(expected)].to_dict() == pytest.approx(
-            {k: float(v) for k, v in expected.items()}, abs=tolerance
-        )
+        assert row[list(expected)].to_dict() == pytest.approx({k: float(v) for k, v in expected.items()}, abs=tolerance)
 
         bos = int(pair.clean_tokens[0] == model.vocabulary.bos)
         other = [*pair.clean_tokens[:bos].tolist(), *model.vocabulary.encode([unrelated_text()])[0].ids]
@@ -89,9 +79,7 @@ def test_tiny_models_match_hugging_face(texts, kind, engine, protocol):
     pairs = pp.perturb(
         model, texts[:2], "word" if protocol == "aligned" else "token", 0.2, max_tokens=50, protocol=protocol
     )
-    assert check_against_oracle(model, hf, pairs, 1e-4).info["engine"] == (
-        "hooks" if engine == "auto" else engine
-    )
+    assert check_against_oracle(model, hf, pairs, 1e-4).info["engine"] == ("hooks" if engine == "auto" else engine)
 
 
 @pytest.mark.hub
@@ -114,9 +102,7 @@ def test_dimension_pools_a_group_and_drops_repeated_prefixes(model, texts):
             states = oracle.run(tiny("gpt2")[1], pair.tokens[side])[1][1]
             for i, _ in pair.compared.tolist():
                 if not any(
-                    torch.equal(p.tokens[s][: i + 1], pair.tokens[s][: i + 1])
-                    for p in pairs[:index]
-                    for s in (0, 1)
+                    torch.equal(p.tokens[s][: i + 1], pair.tokens[s][: i + 1]) for p in pairs[:index] for s in (0, 1)
                 ):
                     points.append(states[i].numpy())
         assert frame[column][1] == pytest.approx(oracle.twonn(np.array(points)), rel=1e-4)
@@ -124,9 +110,7 @@ def test_dimension_pools_a_group_and_drops_repeated_prefixes(model, texts):
 
 @pytest.mark.parametrize("protocol", ["aligned", "paper"])
 def test_rate_zero_gives_zero_deltas_and_cka_one(model, texts, protocol):
-    result = pp.compare(
-        model, pp.perturb(model, texts[:3], "char", 0, max_tokens=30, protocol=protocol), generate=3
-    )
+    result = pp.compare(model, pp.perturb(model, texts[:3], "char", 0, max_tokens=30, protocol=protocol), generate=3)
     np.testing.assert_allclose(result.to_frame()["value"], 0, atol=1e-9)
     assert result.to_frame()["metric"].nunique() == 9
 
@@ -160,9 +144,7 @@ def test_awkward_passages_never_make_a_mean_missing(model, texts):
 
 
 def test_a_pair_with_nothing_to_compare_says_so(model):
-    result = pp.compare(
-        model, pp.Pairs.from_texts(model, ["the cat", "a cat"], ["the cat sat", "a dog"]), generate=2
-    )
+    result = pp.compare(model, pp.Pairs.from_texts(model, ["the cat", "a cat"], ["the cat sat", "a dog"]), generate=2)
     assert result.behavior.frame["reason"][0] == "no aligned position to compare"
     assert result.behavior.summary("kl")["n"][0] == 1
 

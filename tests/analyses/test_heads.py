@@ -63,9 +63,7 @@ def test_attention_scores_match_hugging_face(texts, kind):
 
     def mean(sequences, first, offset):
         patterns = [oracle.run(hf, tokens)[3].numpy() for tokens in sequences]
-        return np.mean(
-            [p[:, :, t, t - offset] for p in patterns for t in range(first, p.shape[-1])], axis=0
-        ).ravel()
+        return np.mean([p[:, :, t, t - offset] for p in patterns for t in range(first, p.shape[-1])], axis=0).ravel()
 
     clean = [pair.clean_tokens for pair in pp.perturb(model, texts[:3], "token", 0, max_tokens=20)]
     repeated, length = repeated_sequences(model, "aligned", 0)

@@ -27,9 +27,7 @@ def cell_of(row):
 def expected(hf, pair, metric, cells, rows, into=1, value=None, decode=None):
     """One metric with `cells` patched at the alignment's `rows`, on plain Hugging Face."""
     clean, (old, at) = oracle.logits(hf, pair.clean_tokens), (pair.compared[:, 0], pair.compared[:, into])
-    text = (
-        decode(oracle.continuation(hf, pair.clean_tokens, 4)) if metric == "generation_divergence" else None
-    )
+    text = decode(oracle.continuation(hf, pair.clean_tokens, 4)) if metric == "generation_divergence" else None
     with oracle.patching(hf, pair.tokens[1 - into], cells, rows if into else rows.flip(1), value):
         logits = oracle.logits(hf, pair.tokens[into])
         if text is not None:
@@ -63,9 +61,7 @@ def test_unequal_lengths_match_hugging_face_hooks(texts, kind, engine, direction
     pair, into = pairs[0], int(direction == "clean_to_perturbed")
     assert len(pair.clean_tokens) != len(pair.perturbed_tokens)
     metrics = ["kl", "clean_nll", "divergence", "generation_divergence", pp.LogitDiff(7, 9), peak]
-    frame = pp.patch(
-        model, pairs, metrics, component=COMPONENTS, heads=[0, 3], direction=direction, generate=4
-    ).frame
+    frame = pp.patch(model, pairs, metrics, component=COMPONENTS, heads=[0, 3], direction=direction, generate=4).frame
     assert len(frame) == 3 * 5 * 6
     for row in frame.itertuples():
         arguments = {"rows": pair.alignment, "decode": model.vocabulary.decode}
@@ -84,15 +80,9 @@ def test_unequal_lengths_match_hugging_face_hooks(texts, kind, engine, direction
 def test_pretrained_sweeps_match_hugging_face_on_every_path(texts, name):
     model, hf = pretrained(name)
     pairs, heads = pp.perturb(model, texts[:1], "token", 0.3), [(0, 1), (0, 7), (2, 5), (4, 7), (5, 1)]
-    truth = [
-        expected(hf, pairs[0], m, [("head", *head)], pairs[0].alignment)
-        for head in heads
-        for m in ("kl", "nll")
-    ]
+    truth = [expected(hf, pairs[0], m, [("head", *head)], pairs[0].alignment) for head in heads for m in ("kl", "nll")]
     for engine, precision in (("hooks", "auto"), ("fused", "float32"), ("fused", "bfloat16")):
-        result = pp.patch(
-            pp.load_model(model, engine=engine), pairs, ["kl", "nll"], heads=heads, precision=precision
-        )
+        result = pp.patch(pp.load_model(model, engine=engine), pairs, ["kl", "nll"], heads=heads, precision=precision)
         np.testing.assert_allclose(result.frame["patched"], truth, atol=5e-4, rtol=0)
         assert ("bfloat16" in result.info["precision"]) == (precision == "bfloat16")
 
@@ -102,8 +92,7 @@ def test_pretrained_sweeps_match_hugging_face_on_every_path(texts, name):
 def test_reduced_precision_keeps_the_tolerance_even_for_large_effects(texts, kind, heads):
     pairs = pp.perturb(tiny(kind)[0], texts[:2], "shuffle", 0.3, max_tokens=100)
     low, full = (
-        pp.patch(tiny(kind)[0], pairs, ["kl", "nll"], heads=heads, precision=p).frame
-        for p in ("bfloat16", "float32")
+        pp.patch(tiny(kind)[0], pairs, ["kl", "nll"], heads=heads, precision=p).frame for p in ("bfloat16", "float32")
     )
     np.testing.assert_allclose(low["patched"], full["patched"], atol=5e-4, rtol=0)
 
@@ -193,17 +182,11 @@ def test_by_position(texts, kind):
 def test_ablation(model, texts, ablation):
     pairs, hf = pp.perturb(model, texts[:2], "token", max_tokens=12), tiny("gpt2")[1]
     outputs = torch.stack([oracle.activation(hf, pair.clean_tokens, "mlp", 1) for pair in pairs])
-    value = (
-        0
-        if ablation == "zero"
-        else torch.cat([outputs[:, :1].mean(0), outputs[:, 1:].mean((0, 1)).expand(12, -1)])
-    )
+    value = 0 if ablation == "zero" else torch.cat([outputs[:, :1].mean(0), outputs[:, 1:].mean((0, 1)).expand(12, -1)])
     frame = pp.patch(
         model, pairs, "nll", component="mlp", layers=1, ablation=ablation, direction="perturbed_to_clean"
     ).frame
-    truth = [
-        expected(hf, pair, "nll", [("mlp", 1, None)], pair.alignment, into=0, value=value) for pair in pairs
-    ]
+    truth = [expected(hf, pair, "nll", [("mlp", 1, None)], pair.alignment, into=0, value=value) for pair in pairs]
     np.testing.assert_allclose(frame["patched"], truth, atol=1e-4)
 
 
@@ -236,9 +219,7 @@ def test_attribution_is_the_slope_of_a_small_patch(texts, kind, engine, directio
         )
         part = slice(16, 24) if row.component == "head" else slice(None)
         up, down = (
-            expected(
-                hf, pair, row.metric, [cell_of(row)], pair.alignment, into, (own + h * (other - own))[:, part]
-            )
+            expected(hf, pair, row.metric, [cell_of(row)], pair.alignment, into, (own + h * (other - own))[:, part])
             for h in (1e-3, -1e-3)
         )
         assert row.patched - (row.perturbed if into else row.clean) == pytest.approx(
@@ -248,9 +229,7 @@ def test_attribution_is_the_slope_of_a_small_patch(texts, kind, engine, directio
 
 def test_screening_verifies_the_top_and_a_few_others(model, texts):
     pairs = pp.perturb(model, texts[:3], "token", max_tokens=20)
-    exact, estimated, screened = (
-        pp.patch(model, pairs, method=m, top=3) for m in ("exact", "attribution", "screened")
-    )
+    exact, estimated, screened = (pp.patch(model, pairs, method=m, top=3) for m in ("exact", "attribution", "screened"))
     verified = screened.frame["exact"]
     np.testing.assert_allclose(
         screened.frame["patched"],

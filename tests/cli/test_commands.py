@@ -65,20 +65,14 @@ def test_one_failed_model_costs_no_other_and_sets_the_status(cli, model_folder):
 
 def test_local_workers(cli, model_folder):
     line = "run --n 9 --analysis behavior --perturbation token --generate 0 --max-tokens 20 --model"
-    assert (
-        cli(line, model_folder, "--out", "a", "--workers", 2)[0]
-        == cli(line, model_folder, "--out", "b")[0]
-        == 0
-    )
+    assert cli(line, model_folder, "--out", "a", "--workers", 2)[0] == cli(line, model_folder, "--out", "b")[0] == 0
     pd.testing.assert_frame_equal(
         pd.read_parquet("a/behavior.parquet"), pd.read_parquet("b/behavior.parquet"), atol=1e-4
     )
 
 
 def test_patch_own_pairs(cli, model_folder, tmp_path):
-    (tmp_path / "p.csv").write_text(
-        "clean,perturbed,correct,incorrect\nthe cat sat on,the big dog sat on, the, a\n"
-    )
+    (tmp_path / "p.csv").write_text("clean,perturbed,correct,incorrect\nthe cat sat on,the big dog sat on, the, a\n")
     status, out, _ = cli(
         "patch --pairs p.csv --metric logit_diff --metric kl --head 1.2 --head 0 --positions 3,-1 --out d --model",
         model_folder,

@@ -58,9 +58,7 @@ def test_a_users_hooks_apply_and_stay(how):
     if how == "torch":
         bridge.blocks[1].mlp.register_forward_hook(lambda module, inputs, output: 0 * output)
     else:
-        bridge.add_hook(
-            "blocks.1.attn.hook_z" if how == "lens" else "unembed.hook_out", lambda x, hook: 0.1 * x
-        )
+        bridge.add_hook("blocks.1.attn.hook_z" if how == "lens" else "unembed.hook_out", lambda x, hook: 0.1 * x)
     hooked = own_nll(bridge)
     assert nll(bridge) == (hooked, "hooks")
     assert before[0] != hooked
@@ -76,9 +74,7 @@ def test_edited_weights_are_used(texts, kind):
     assert nll(model) == (own_nll(model.bridge), "fused")
     assert before != own_nll(model.bridge)
     after = pp.patch(model, pairs).frame["patched"]
-    np.testing.assert_allclose(
-        after, pp.patch(pp.load_model(model, engine="hooks"), pairs).frame["patched"], atol=5e-4
-    )
+    np.testing.assert_allclose(after, pp.patch(pp.load_model(model, engine="hooks"), pairs).frame["patched"], atol=5e-4)
     assert (after - swept["patched"]).abs().max() > 0.01
 
 
@@ -87,9 +83,7 @@ def test_compatibility_mode_is_recorded_and_right():
     before = nll(bridge)[0]
     bridge.enable_compatibility_mode(disable_warnings=True)
     assert nll(bridge)[0] == pytest.approx(before, abs=1e-4)
-    assert pp.compare(bridge, pp.Pairs.from_tokens(bridge, TOKENS, TOKENS), generate=0).info[
-        "compatibility_mode"
-    ]
+    assert pp.compare(bridge, pp.Pairs.from_tokens(bridge, TOKENS, TOKENS), generate=0).info["compatibility_mode"]
 
 
 @pytest.mark.parametrize("interrupt", [False, True])
@@ -155,15 +149,18 @@ def test_batches_shrink_when_memory_runs_out(model, texts, monkeypatch, engine):
         ]
 
     expected, refused = results(), []
-    for name in ("forward", "forward_patched"):
 
-        def scarce(self, *arguments, original=getattr(engine, name), index=int(name != "forward")):
-            if len(arguments[index]) > 2:
-                refused.append(len(arguments[index]))
+    def scarce(original, batch_argument):
+        def call(self, *arguments):
+            if (size := len(arguments[batch_argument])) > 2:
+                refused.append(size)
                 raise torch.OutOfMemoryError("out of memory")
             return original(self, *arguments)
 
-        monkeypatch.setattr(engine, name, scarce)
+        return call
+
+    monkeypatch.setattr(engine, "forward", scarce(engine.forward, 0))
+    monkeypatch.setattr(engine, "forward_patched", scarce(engine.forward_patched, 1))
     np.testing.assert_allclose(results(), expected, atol=1e-4)
     assert {8, 9, 12} <= set(refused)
 
@@ -182,18 +179,14 @@ def test_results_are_the_same_without_the_private_operators(model, texts, monkey
     monkeypatch.setattr(kernels, "_uses_onednn", lambda weight: False)
     monkeypatch.setattr(kernels, "_int8_is_exact", lambda device: False)
     for precision in ("float32", "bfloat16"):
-        np.testing.assert_allclose(
-            pp.patch(model, pairs, precision=precision).frame["patched"], expected, atol=5e-4
-        )
+        np.testing.assert_allclose(pp.patch(model, pairs, precision=precision).frame["patched"], expected, atol=5e-4)
 
 
 def test_loading_errors_name_the_remedy(tmp_path, model_folder):
     assert pp.load_model(model_folder, dtype="bfloat16").bridge.W_U.dtype == torch.bfloat16
     AutoConfig.for_model("bert").save_pretrained(tmp_path / "bert")
     (tmp_path / "remote").mkdir()
-    (tmp_path / "remote" / "config.json").write_text(
-        '{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}'
-    )
+    (tmp_path / "remote" / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
     (tmp_path / "remote" / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     for source, message in (
         ("bert", "encoder model"),

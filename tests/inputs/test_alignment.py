@@ -57,9 +57,6 @@ def test_edits_rebuild_the_perturbed_text_and_alignment_increases(model, clean, 
 def test_aligned_tokens_are_exactly_those_that_end_together(model, texts, index, rate, kind):
     pair = pp.perturb(model, texts[index].encode("ascii", "ignore").decode(), kind, rate, max_tokens=20)[0]
     clean, perturbed = (
-        np.cumsum([0, *map(len, labels[1:])]).tolist()
-        for labels in (pair.clean_labels, pair.perturbed_labels)
+        np.cumsum([0, *map(len, labels[1:])]).tolist() for labels in (pair.clean_labels, pair.perturbed_labels)
     )
-    assert pair.alignment.tolist() == [
-        [i, perturbed.index(end)] for i, end in enumerate(clean) if end in perturbed
-    ]
+    assert pair.alignment.tolist() == [[i, perturbed.index(end)] for i, end in enumerate(clean) if end in perturbed]

@@ -181,9 +181,7 @@ def test_passages_on_standard_input(pipe, text, expected):
 )
 def test_pairs_on_standard_input_and_in_txt(pipe, save, text):
     pipe(text)
-    assert (
-        load_pairs("-") == load_pairs(save("a.txt", text)) == {"clean": ["a, clean, b"], "perturbed": [" c"]}
-    )
+    assert load_pairs("-") == load_pairs(save("a.txt", text)) == {"clean": ["a, clean, b"], "perturbed": [" c"]}
 
 
 def test_a_pair_needs_exactly_one_tab(save):

@@ -60,9 +60,7 @@ def test_shuffle_permutes_one_window(model, texts):
 
 def test_short_prompts_get_the_rate_on_average_only_under_aligned(model):
     prompts = [f"one two {i}" for i in range(300)]
-    assert np.mean([p.achieved_rate for p in pp.perturb(model, prompts, "word", 0.2)]) == pytest.approx(
-        0.2, abs=0.03
-    )
+    assert np.mean([p.achieved_rate for p in pp.perturb(model, prompts, "word", 0.2)]) == pytest.approx(0.2, abs=0.03)
     assert all(pair.unchanged for pair in pp.perturb(model, prompts, "word", 0.2, protocol="paper"))
 
 
@@ -79,9 +77,7 @@ def test_synonyms_keep_case_punctuation_and_names(model):
     assert changes["bought"] == "purchased"
     assert changes['"CARS".'] in {'"AUTOS".', '"AUTOMOBILES".'}
     assert not {"He", "Mark", "and"} & changes.keys()
-    own = pp.perturb(
-        model, "Big, big dog", "synonym", 1, synonyms=lambda word: {"large"} if word == "big" else set()
-    )
+    own = pp.perturb(model, "Big, big dog", "synonym", 1, synonyms=lambda word: {"large"} if word == "big" else set())
     assert own[0].perturbed_text == "Large, large dog"
 
 
@@ -96,12 +92,10 @@ def test_own_function(model):
 def test_hash_seed_does_not_matter():
     code = (
         "from perturbprop.inputs.edits import *; from perturbprop.inputs.perturbations import passage_rng;"
-        "print(synonym('big red dog', Noise(passage_rng(0, 'k', 't'), 1, 'aligned', None, lambda w: set('abcdefgh'))).text)"
+        "print(synonym('big red dog', Noise(passage_rng(0, 'k', 't'), 1, "
+        "'aligned', None, lambda w: set('abcdefgh'))).text)"
     )
-    runs = [
-        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": s})
-        for s in "12"
-    ]
+    runs = [subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": s}) for s in "12"]
     assert runs[0] == runs[1] != b"big red dog\n"
 
 

@@ -60,9 +60,7 @@ def test_function_words_and_names_are_left_alone(word):
     assert common_synonyms(word) == ()
 
 
-@pytest.mark.parametrize(
-    ("word", "rare"), [("car", "gondola"), ("buy", "bribe"), ("hour", "hr"), ("minute", "min")]
-)
+@pytest.mark.parametrize(("word", "rare"), [("car", "gondola"), ("buy", "bribe"), ("hour", "hr"), ("minute", "min")])
 def test_rare_senses_and_abbreviations_are_not_offered(word, rare):
     assert rare in all_synonyms(word)
     assert rare not in common_synonyms(word)

@@ -33,9 +33,7 @@ def test_n_is_a_seeded_sample():
     assert load_texts("sample", 5) != load_texts("sample", 5, seed=7)
 
 
-@pytest.mark.parametrize(
-    ("n", "message"), [(33, "has 32 passages"), (0, "at least 1"), (1.5, "whole number")]
-)
+@pytest.mark.parametrize(("n", "message"), [(33, "has 32 passages"), (0, "at least 1"), (1.5, "whole number")])
 def test_a_bad_n_is_refused(n, message):
     with pytest.raises(InputError, match=message):
         load_texts("sample", n)

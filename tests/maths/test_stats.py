@@ -13,9 +13,7 @@ def rng():
 
 def test_bootstrap_and_t_match_scipy(rng):
     values = rng.exponential(size=(40, 3))
-    direct = scipy.stats.bootstrap(
-        (values,), np.mean, n_resamples=stats.RESAMPLES, method="percentile", rng=0
-    )
+    direct = scipy.stats.bootstrap((values,), np.mean, n_resamples=stats.RESAMPLES, method="percentile", rng=0)
     np.testing.assert_allclose(stats.mean_interval(values), direct.confidence_interval)
     test = scipy.stats.ttest_1samp(values[:8], 0)
     np.testing.assert_allclose(stats.mean_interval(values[:8]), test.confidence_interval())

@@ -30,9 +30,7 @@ def test_promoted_tokens_and_edited_weights(texts):
     pair = pp.perturb(bridge, texts[:1], "token", max_tokens=20, protocol="paper")[0]
     before = pp.inspect_head(bridge, pair, 0, 1)
     source, attention = pair.clean_tokens[before.promoted["position"][0]], hf.transformer.h[0].attn
-    logits = hf.lm_head(
-        hf.transformer.wte(source) @ attention.c_attn.weight[:, 72:80] @ attention.c_proj.weight[8:16]
-    )
+    logits = hf.lm_head(hf.transformer.wte(source) @ attention.c_attn.weight[:, 72:80] @ attention.c_proj.weight[8:16])
     assert before.promoted["promotes"][0] == pair.vocabulary.labels(logits.topk(5).indices.tolist())
     bridge.blocks[0].attn.W_Q.data[1] = 0
     assert np.abs(pp.inspect_head(bridge, pair, 0, 1).patterns - before.patterns).max() > 0.1
@@ -44,8 +42,10 @@ def test_the_explorer_runs_nothing_twice(model, texts, monkeypatch):
     )
 
     def tour():
-        for explorer.pair.value in (1, 0):
-            for explorer.measure.value in explorer.measure.options:
+        for pair in (1, 0):
+            explorer.pair.value = pair
+            for measure in explorer.measure.options:
+                explorer.measure.value = measure
                 explorer.select(2, 3)
         return explorer.heatmap.data[0].z
 

@@ -13,9 +13,7 @@ import pytest
 def lab(tmp_path):
     """The address of a JupyterLab on 127.0.0.1 that serves `tmp_path`, and its token."""
     token, runtime = secrets.token_hex(), tmp_path / "runtime"
-    folders = {
-        f"JUPYTER{name}_DIR": str(tmp_path / name) for name in ("_CONFIG", "LAB_SETTINGS", "LAB_WORKSPACES")
-    }
+    folders = {f"JUPYTER{name}_DIR": str(tmp_path / name) for name in ("_CONFIG", "LAB_SETTINGS", "LAB_WORKSPACES")}
     options = [
         "--no-browser",
         "--ip=127.0.0.1",
@@ -27,9 +25,7 @@ def lab(tmp_path):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
     environment = os.environ | folders | {"JUPYTER_RUNTIME_DIR": str(runtime), "JUPYTER_TOKEN": token}
-    with subprocess.Popen(
-        [sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=environment
-    ) as server:
+    with subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=environment) as server:
         try:
             for _ in range(600):
                 time.sleep(0.1)

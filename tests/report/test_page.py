@@ -4,19 +4,20 @@ import perturbprop as pp
 from perturbprop.inputs.display import visible
 from tests.studies import HOSTILE
 
-DRAWN = "[...document.querySelectorAll('.plot')].map(plot => plot.querySelectorAll('.hm image, .scatterlayer .trace, .boxlayer .trace').length)"
+DRAWN = (
+    "[...document.querySelectorAll('.plot')].map(plot => plot.querySelectorAll('.hm image, "
+    ".scatterlayer .trace, .boxlayer .trace').length)"
+)
 
 
 def test_findings_come_from_the_data(study):
     top = study.patching.select(metric="kl").summary().sort_values("recovery").iloc[-1]
     assert any(
-        f"head {top['layer']}.{top['head']} " in line and f"{top['recovery']:.1%}" in line
-        for line in study.findings
+        f"head {top['layer']}.{top['head']} " in line and f"{top['recovery']:.1%}" in line for line in study.findings
     )
     kl = study.behavior.select(perturbation=["typo", "token"]).summary("kl").sort_values("mean").iloc[-1]
     assert any(
-        f"most under {kl['perturbation']} 30%" in line and f"{kl['mean']:.3g}" in line
-        for line in study.findings
+        f"most under {kl['perturbation']} 30%" in line and f"{kl['mean']:.3g}" in line for line in study.findings
     )
 
 
@@ -38,9 +39,7 @@ def test_users_text_stays_text(model, page, tmp_path):
     assert page.evaluate("window.hacked") is None
     shown = page.locator(".pp-diff > div").nth(1).text_content()
     assert shown.endswith(
-        visible(HOSTILE)
-        .replace("😀", r"\xf0\x9f\x98\x80")
-        .replace("שלום", r"\xd7\xa9\xd7\x9c\xd7\x95\xd7\x9d")
+        visible(HOSTILE).replace("😀", r"\xf0\x9f\x98\x80").replace("שלום", r"\xd7\xa9\xd7\x9c\xd7\x95\xd7\x9d")
     )
     assert page.locator(".gtitle").first.text_content().startswith("<b>$m$</b>")
     assert not page.problems

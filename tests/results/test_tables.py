@@ -15,7 +15,10 @@ from perturbprop.results.figures.style import COLOURS
 from perturbprop.results.files import save_table
 from perturbprop.results.patching import Patching
 
-RESULTS = "behavior geometry dimension attention propagation head_scores patching head_relation attack shortlist signatures convergence across_models"
+RESULTS = (
+    "behavior geometry dimension attention propagation head_scores patching head_relation "
+    "attack shortlist signatures convergence across_models"
+)
 
 
 @pytest.mark.parametrize("name", RESULTS.split())
@@ -113,9 +116,7 @@ def planted(means, model="m"):
     for kind, (most, nll, cka) in means.items():
         labels = {"model": model, "perturbation": kind, "rate": 0.3, "sample": range(32)}
         behavior.append(
-            pd.DataFrame(
-                labels | {m: rng.normal(nll if m == "nll_delta" else most, 0.1, 32) for m in BEHAVIOR_METRICS}
-            )
+            pd.DataFrame(labels | {m: rng.normal(nll if m == "nll_delta" else most, 0.1, 32) for m in BEHAVIOR_METRICS})
         )
         geometry.append(pd.DataFrame(labels | {"layer": 0, "cka": rng.normal(cka, 0.01, 32)}))
     return Comparison(
@@ -136,31 +137,27 @@ def test_convergence_names_the_metric_that_misleads():
 
 
 def test_geometry_separates_what_behavior_cannot():
-    table = (
-        planted({"char": (1, 1, 0.2), "token": (1, 1, 0.6)}).signatures.separability().set_index("features")
-    )
+    table = planted({"char": (1, 1, 0.2), "token": (1, 1, 0.6)}).signatures.separability().set_index("features")
     assert table.loc["behavior", "ci_low"] < 0.5 < table.loc["behavior", "ci_high"]
     assert table.loc["all levels", "mean"] == 1
 
 
 def test_consistency_across_scale_and_family():
     rising, falling = (
-        {k: (m, i, 0.5) for i, (k, m) in enumerate(zip("abc", order, strict=True))}
-        for order in ((1, 2, 3), (3, 2, 1))
+        {k: (m, i, 0.5) for i, (k, m) in enumerate(zip("abc", order, strict=True))} for order in ((1, 2, 3), (3, 2, 1))
     )
     rows = pd.concat(
         planted(means, name).to_frame() for name, means in (("s", rising), ("l", rising), ("other", falling))
     )
     table = AcrossModels(rows, {}, {}, {"s": "x", "l": "x", "other": "y"}).consistency().set_index("metric")
-    assert table.loc[
-        ["kl", "nll_delta"], ["holds_across_scale", "holds_across_family"]
-    ].to_numpy().tolist() == [[True, False], [True, True]]
+    assert table.loc[["kl", "nll_delta"], ["holds_across_scale", "holds_across_family"]].to_numpy().tolist() == [
+        [True, False],
+        [True, True],
+    ]
 
 
 def test_plot_heads_centres_signed_values_and_shares_one_scale():
-    figure = pp.plot_heads(
-        {"a": torch.tensor([[-1.0, 0.5]], requires_grad=True), "b": np.array([[4.0, np.nan]])}
-    )
+    figure = pp.plot_heads({"a": torch.tensor([[-1.0, 0.5]], requires_grad=True), "b": np.array([[4.0, np.nan]])})
     assert (figure.layout.coloraxis.cmin, figure.layout.coloraxis.cmax) == (-4, 4)
     assert [trace.coloraxis for trace in figure.data] == ["coloraxis"] * 2
     assert figure.data[0].text[0][1] == "layer 0, head 1<br>0.5"
@@ -175,12 +172,8 @@ def test_csv_keeps_formulas_as_text_and_other_formats_keep_text_exact(tmp_path):
     for name in ("t.csv", "t.jsonl", "t.parquet"):
         save_table(frame, tmp_path / name)
     with (tmp_path / "t.csv").open(encoding="utf-8-sig", newline="") as file:
-        assert list(csv.reader(file))[1:] == [
-            [f"'{cell}" if i < 5 else cell, "-1.5"] for i, cell in enumerate(cells)
-        ]
-    assert [
-        json.loads(line)["text"] for line in (tmp_path / "t.jsonl").read_text("utf-8").splitlines()
-    ] == cells
+        assert list(csv.reader(file))[1:] == [[f"'{cell}" if i < 5 else cell, "-1.5"] for i, cell in enumerate(cells)]
+    assert [json.loads(line)["text"] for line in (tmp_path / "t.jsonl").read_text("utf-8").splitlines()] == cells
     assert pd.read_parquet(tmp_path / "t.parquet")["text"].tolist() == cells
 
 

@@ -34,9 +34,7 @@ def test_an_order_is_as_good_as_its_weakest_margin():
 def test_every_claim_is_judged_when_its_models_are_run(tmp_path):
     models = [save_tiny(tmp_path / "gpt2"), save_tiny(tmp_path / "Qwen2.5-0.5B", "qwen2")]
     studies = paper_studies(models, "sample", 2, max_tokens=20)
-    studies += paper_studies(
-        models, "sample", 32, ["behavior", "geometry", "attention", "patching"], max_tokens=20
-    )
+    studies += paper_studies(models, "sample", 32, ["behavior", "geometry", "attention", "patching"], max_tokens=20)
     results = run_studies(studies, tmp_path / "out", None, None, False)
     verdicts = judge(results).set_index("claim")
     assert [claim.split(", ")[-1] for claim in verdicts.index[verdicts["verdict"] == "not run"]] == [
@@ -46,9 +44,7 @@ def test_every_claim_is_judged_when_its_models_are_run(tmp_path):
         "qwen2.5-1.5b",
     ]
     rows = results.behavior.select(model=models[0], perturbation="word", rate=0.5).frame
-    assert verdicts.loc["NLL at 50%, word", ["ours", "n"]].tolist() == pytest.approx(
-        [rows["nll_perturbed"].mean(), 32]
-    )
+    assert verdicts.loc["NLL at 50%, word", ["ours", "n"]].tolist() == pytest.approx([rows["nll_perturbed"].mean(), 32])
     heads = results.head_relation.select(perturbation="shuffle", rate=0.3, response="entropy_delta").frame
     paper_sign = heads["previous_token"].corr(-heads["value"], "spearman")
     assert verdicts.loc["Previous-token against entropy delta, shuffle", "ours"] == pytest.approx(paper_sign)

@@ -37,16 +37,12 @@ def test_a_study_gives_what_the_python_calls_give(study, model_folder, texts):
     pairs = pp.perturb(model, texts[:18], "typo", 0.3, max_tokens=24)
     direct, condition = pp.compare(model, pairs, generate=2), {"perturbation": "typo", "rate": 0.3}
     for table in ("behavior", "geometry", "dimension", "attention"):
-        pd.testing.assert_frame_equal(
-            getattr(study, table).select(**condition).frame, direct.frames[table], atol=1e-4
-        )
+        pd.testing.assert_frame_equal(getattr(study, table).select(**condition).frame, direct.frames[table], atol=1e-4)
     swept = study.patching.select(**condition, metric="kl").frame.drop(columns="precision")
     pd.testing.assert_frame_equal(swept, pp.patch(model, pairs[:9]).frame, atol=1e-4)
     pd.testing.assert_frame_equal(study.pairs(model, "typo", 0.3).to_frame(), pairs.to_frame())
     attack, control = pp.hotflip(model, texts[:9], 0.1, candidates=3, max_tokens=24)
-    pd.testing.assert_frame_equal(
-        study.attack.frame, pp.compare_attack(model, attack, control).frame, atol=1e-4
-    )
+    pd.testing.assert_frame_equal(study.attack.frame, pp.compare_attack(model, attack, control).frame, atol=1e-4)
     assert (study.folder / "report.html").exists()
 
 
@@ -57,9 +53,7 @@ def test_killed_ten_times_and_resumed(study, model_folder, tmp_path):
     )
     total = len(unit_files(study.folder))
     for moment in sorted(rng.sample(range(1, int(0.8 * total)), 10)):
-        process = context.Process(
-            target=small(model_folder).run, args=(tmp_path,), kwargs={"progress": False}
-        )
+        process = context.Process(target=small(model_folder).run, args=(tmp_path,), kwargs={"progress": False})
         enough = max(moment, len(unit_files(tmp_path)) + 1)
         process.start()
         wait_for(lambda enough=enough: len(list(tmp_path.glob("units/*/*.parquet"))) >= enough)
@@ -75,9 +69,7 @@ def test_killed_ten_times_and_resumed(study, model_folder, tmp_path):
 def test_two_workers_with_one_killed_listen_on_loopback_only(study, model_folder, tmp_path):
     with _local_cluster(2) as cluster, Client(cluster) as client:
         processes = [psutil.Process(), *map(psutil.Process, client.run(os.getpid).values())]
-        assert {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"} == {
-            "127.0.0.1"
-        }
+        assert {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
         killer = threading.Thread(
             target=lambda: (wait_for(lambda: len(unit_files(tmp_path)) > 30), processes[1].kill())
         )

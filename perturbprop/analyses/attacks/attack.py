@@ -42,15 +42,11 @@ def hotflip(
     """
     model = as_model(model)
     strategy = make_strategy(model, candidates, search, objective, precision)
-    attack, control = make_attacks(
-        model, as_passages(texts), rate, seed, strategy, max_tokens, protocol, progress
-    )
+    attack, control = make_attacks(model, as_passages(texts), rate, seed, strategy, max_tokens, protocol, progress)
     return attack.announced(), control
 
 
-def make_strategy(
-    model: Model, candidates: int, search: str, objective: str, precision: str | None
-) -> Strategy:
+def make_strategy(model: Model, candidates: int, search: str, objective: str, precision: str | None) -> Strategy:
     check_count("candidates", candidates)
     check_choice("search", search, SEARCHES)
     check_choice("objective", objective, OBJECTIVES)
@@ -98,9 +94,7 @@ def make_attacks(
                 began, evaluated = time.perf_counter(), search.evaluated
                 step = search.step(position)
                 cost = {"evaluated": search.evaluated - evaluated, "seconds": time.perf_counter() - began}
-                steps.append(
-                    {"step": index, **step, **cost, "engine": engine.name, "precision": search.precision}
-                )
+                steps.append({"step": index, **step, **cost, "engine": engine.name, "precision": search.precision})
                 # Drawn at every step, so that a position's token does not depend on what else was accepted.
                 random_token = rng.choice(ordinary[ordinary != clean[position]])
                 control[position] = random_token if step["accepted"] else clean[position]

@@ -25,9 +25,7 @@ def compare_attack(model: Any, attack: Pairs, control: Pairs, *, progress: bool 
     model.check(control)
     controls = {pair.sample: pair.clean_text for pair in control}
     if any(controls.get(pair.sample, pair.clean_text) != pair.clean_text for pair in attack):
-        raise InputError(
-            "The attack and the control have different clean texts: pass both results of one hotflip."
-        )
+        raise InputError("The attack and the control have different clean texts: pass both results of one hotflip.")
     conditions = [
         replace(attack, perturbation=ATTACK),
         replace(control, perturbation=CONTROL, rate=attack.rate),
@@ -44,16 +42,12 @@ def shortlist_ablation(
     for size in sizes or [None]:  # type: ignore[list-item]
         check_count("A shortlist size", size)
     attacks = {size: hotflip(model, texts, candidates=size, **options)[0] for size in sorted(set(sizes))}
-    frame = pd.concat(
-        [shortlist_rows(model, attack, size) for size, attack in attacks.items()], ignore_index=True
-    )
+    frame = pd.concat([shortlist_rows(model, attack, size) for size, attack in attacks.items()], ignore_index=True)
     return ShortlistAblation(frame, {"model": model.name, "search": options.get("search", "exact")})
 
 
 def shortlist_rows(model: Model, attack: Pairs, candidates: int) -> pd.DataFrame:
     behavior = compare(model, attack, levels="behavior", generate=0, progress=False).behavior.to_frame()
     columns = ["model", "perturbation", "rate", "sample", "nll_clean", "nll_perturbed", "untouched_nll_delta"]
-    costs = {
-        name: [sum(step[name] for step in pair.steps) for pair in attack] for name in ("evaluated", "seconds")
-    }
+    costs = {name: [sum(step[name] for step in pair.steps) for pair in attack] for name in ("evaluated", "seconds")}
     return behavior[columns].assign(candidates=candidates, **costs)

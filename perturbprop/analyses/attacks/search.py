@@ -75,9 +75,7 @@ class Search:
         def work(batch: Any) -> Tensor:
             tokens = current[:stop].repeat(len(batch), 1)
             tokens[:, position] = batch
-            prediction = engine.predict(
-                engine.forward(tokens, {}, self.run, position), torch.arange(position, stop)
-            )
+            prediction = engine.predict(engine.forward(tokens, {}, self.run, position), torch.arange(position, stop))
             return prediction.surprisal(current[position + 1 : stop + 1]) * self.weights[position:stop]
 
         self.evaluated += len(candidates) * (stop - position)
@@ -94,9 +92,7 @@ class Search:
             earlier[:, -1] = -logits.log_softmax(-1)[candidates] * self.weights[position - 1]
 
         def losses(engine: Engine, chosen: Tensor, stop: int) -> Float[Tensor, "chosen scored"]:
-            return torch.cat(
-                [earlier[chosen], self._later_losses(engine, position, candidates[chosen], stop)], 1
-            )
+            return torch.cat([earlier[chosen], self._later_losses(engine, position, candidates[chosen], stop)], 1)
 
         chosen = torch.arange(len(candidates), device=engine.device)
         if self.strategy.search == "fast" and end - position > LOOKAHEAD and len(chosen) > VERIFIED:
@@ -128,8 +124,7 @@ class Search:
     def _near(self, position: int, candidates: int) -> Engine:
         later, precision = len(self.weights) - position, self.strategy.precision
         if later and (
-            precision == "bfloat16"
-            or (precision == "auto" and candidates >= 10 and later * candidates >= 400)
+            precision == "bfloat16" or (precision == "auto" and candidates >= 10 and later * candidates >= 400)
         ):
             return self.engine.near(self.run, position, forced=precision == "bfloat16")
         return self.engine

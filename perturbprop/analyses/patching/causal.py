@@ -43,9 +43,7 @@ def causal_test(
     if values.shape != shape or np.isnan(values).any():
         raise InputError(f"The scores must be {shape[0]} layers by {shape[1]} heads, with none missing.")
     sizes = (
-        [size for size in (1, 2, 4, 8, 16) if size <= values.size]
-        if k is None
-        else sorted(set(np.ravel(k).tolist()))
+        [size for size in (1, 2, 4, 8, 16) if size <= values.size] if k is None else sorted(set(np.ravel(k).tolist()))
     )
     if not sizes or not all(isinstance(size, int) and 1 <= size <= values.size for size in sizes):
         raise InputError(f"k={k!r} must hold whole numbers from 1 to {values.size}.")
@@ -54,12 +52,7 @@ def causal_test(
     rng, identity = np.random.default_rng(seed), np.indices(shape)[1]
     rankings = [heads, *(rng.permuted(identity, axis=1)[layers, heads] for _ in range(n_random))]
     sets = [
-        tuple(
-            sorted(
-                Cell("head", int(layer), int(head))
-                for layer, head in zip(layers[:size], ranking, strict=False)
-            )
-        )
+        tuple(sorted(Cell("head", int(layer), int(head)) for layer, head in zip(layers[:size], ranking, strict=False)))
         for ranking in rankings
         for size in sizes
     ]
@@ -70,9 +63,7 @@ def causal_test(
     sweep = Sweep(model, pairs, metric, cells, direction, "all", ablation, None, 32, "float32")
     with model.session() as engine:
         blocks = [
-            sweep.rows(
-                trial, trial.exact(list(distinct))[[distinct[one] for one in sets]], draw=draws, k=counts
-            )
+            sweep.rows(trial, trial.exact(list(distinct))[[distinct[one] for one in sets]], draw=draws, k=counts)
             for trial in sweep.trials(engine, "causal test", progress)
         ]
     top = [f"{layer}.{head}" for layer, head in zip(layers[: sizes[-1]], heads, strict=False)]

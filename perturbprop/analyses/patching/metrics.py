@@ -120,9 +120,7 @@ class LogitDiff(Metric):
         samples, columns = pairs.samples, []
         for answers in (self.correct, self.incorrect):
             if len(answers) not in (1, len(samples)):
-                raise InputError(
-                    f"LogitDiff has {len(answers)} answers for {len(samples)} samples: give one each."
-                )
+                raise InputError(f"LogitDiff has {len(answers)} answers for {len(samples)} samples: give one each.")
             columns.append(dict(zip(samples, answers * (len(samples) // len(answers)), strict=True)))
         bound = LogitDiff(self.correct, self.incorrect)
         for pair in pairs:
@@ -131,9 +129,7 @@ class LogitDiff(Metric):
         return bound
 
     def score(self, prediction: Prediction, subject: Subject) -> Scores:
-        correct, incorrect = (
-            prediction.logit(torch.tensor([token])) for token in self._ids[subject.pair.sample]
-        )
+        correct, incorrect = (prediction.logit(torch.tensor([token])) for token in self._ids[subject.pair.sample])
         return (correct - incorrect)[..., 0]
 
 
@@ -174,9 +170,7 @@ class OfLogits(Metric):
             # A copy, as the function may write to its argument.
             value = torch.as_tensor(self.function(prediction.readout.logits(output.clone()), **extra))
             if value.numel() != 1:
-                raise InputError(
-                    f"The metric {self.name!r} returned shape {list(value.shape)}: return one number."
-                )
+                raise InputError(f"The metric {self.name!r} returned shape {list(value.shape)}: return one number.")
             values.append(value.reshape(()))
         return torch.stack(values).reshape(prediction.output.shape[:-2])
 
@@ -194,8 +188,6 @@ def resolve_metrics(given: Any, pairs: Pairs) -> list[AnyMetric]:
             check_choice("metric", one, METRICS)
         metric = one if isinstance(one, Metric) else OfLogits(one) if callable(one) else METRICS[one]
         if any(metric.name == other.name for other in metrics):
-            raise InputError(
-                f"Two metrics are named {metric.name!r}: give each once, and name functions with def."
-            )
+            raise InputError(f"Two metrics are named {metric.name!r}: give each once, and name functions with def.")
         metrics.append(metric.bound(pairs))
     return metrics

@@ -66,18 +66,14 @@ def patch(
             own = cells_of(trial, chosen)
             values = trial.exact([[cell] for cell in own]) if exact else trial.estimate(own)
             labels = np.array(own, dtype=object).reshape(-1, 4).T
-            blocks.append(
-                sweep.rows(trial, values, **dict(zip(Cell._fields, labels, strict=True)), exact=[exact])
-            )
+            blocks.append(sweep.rows(trial, values, **dict(zip(Cell._fields, labels, strict=True)), exact=[exact]))
         frame = sweep.frame(blocks)
         return frame.astype({"layer": "int64", "head": _integer_type(cells), "position": "Int64"})
 
     with model.session() as engine:
         frame = table(engine, exact=method == "exact")
         if frame.empty:
-            raise InputError(
-                f"No pair has an aligned position among positions={positions!r}: see pair.alignment."
-            )
+            raise InputError(f"No pair has an aligned position among positions={positions!r}: see pair.alignment.")
         if method == "screened":
             roles = _screen(frame, top, direction)
             frame = _merge_verified(frame, table(engine, True, roles.__contains__), roles)
@@ -101,7 +97,7 @@ def select_cells(n_layers: int, n_heads: int, component: Any, layers: Any, heads
     if heads is not None and "head" not in components:
         raise InputError("heads= selects among heads: use it with component='head'.")
     layers = list(range(n_layers)) if layers is None else _listed(layers)
-    chosen = set()
+    chosen: set[tuple[int, ...]] = set()
     for head in range(n_heads) if heads is None else _listed(heads):
         chosen |= {tuple(head)} if isinstance(head, list | tuple) else {(layer, head) for layer in layers}
     for layer in [*layers, *(layer for layer, _ in chosen)]:
@@ -122,9 +118,7 @@ def select_cells(n_layers: int, n_heads: int, component: Any, layers: Any, heads
 def _check_gradients(metrics: Sequence[AnyMetric], direction: str) -> None:
     for metric in metrics:
         if not metric.differentiable:
-            raise InputError(
-                f"The metric {metric.name!r} has no gradient: use method='exact', or metric='clean_nll'."
-            )
+            raise InputError(f"The metric {metric.name!r} has no gradient: use method='exact', or metric='clean_nll'.")
         if metric.name == "kl" and direction == "perturbed_to_clean":
             raise InputError(
                 "The metric 'kl' is at its minimum on the clean run, so its gradient there is zero: "
@@ -157,12 +151,8 @@ class Sweep:
             check_choice("positions", positions, ("all", "edited", "untouched"))
         else:
             positions, longest = _listed(positions), max(len(pair.clean_tokens) for pair in pairs)
-            if not positions or not all(
-                isinstance(p, Integral) and -longest <= int(p) < longest for p in positions
-            ):
-                raise InputError(
-                    f"positions={positions!r} must be clean positions from {-longest} to {longest - 1}."
-                )
+            if not positions or not all(isinstance(p, Integral) and -longest <= int(p) < longest for p in positions):
+                raise InputError(f"positions={positions!r} must be clean positions from {-longest} to {longest - 1}.")
         self.model, self.pairs, self.direction = model, pairs, direction
         self.mean_over = pairs if mean_over is None else mean_over
         model.check(self.mean_over)
@@ -170,9 +160,7 @@ class Sweep:
         for one in self.metrics:
             if isinstance(one, Metric) and not any(len(one.positions(pair, 0)) for pair in pairs):
                 works = "'kl'" if any(len(pair.compared) for pair in pairs) else "LogitDiff"
-                raise InputError(
-                    f"The metric {one.name!r} has no position to read in these pairs: use {works}."
-                )
+                raise InputError(f"The metric {one.name!r} has no position to read in these pairs: use {works}.")
         names = list(dict.fromkeys(cell.name for cell in cells))
         into = int(direction == "clean_to_perturbed")
         self.plan = Intervention(names, into, positions, ablation, precision or model.precision, generate)
@@ -201,17 +189,12 @@ class Sweep:
             later += len(run.tokens) - 1
             for name, value in run.activations.items():
                 sums[name] += torch.stack([value[0].float(), value[1:].float().sum(0)])
-        return {
-            name: torch.stack([first / len(self.mean_over), rest / later])
-            for name, (first, rest) in sums.items()
-        }
+        return {name: torch.stack([first / len(self.mean_over), rest / later]) for name, (first, rest) in sums.items()}
 
     def rows(self, trial: Trial, patched: Values, **labels: Any) -> Block:
         """One row per metric and per entry of `labels`."""
         clean, perturbed = trial.baseline(0), trial.baseline(1)
-        scale = np.where(
-            [metric.relative for metric in trial.metrics], np.fmax(abs(clean), abs(perturbed)), 1
-        )
+        scale = np.where([metric.relative for metric in trial.metrics], np.fmax(abs(clean), abs(perturbed)), 1)
         return block(
             sample=trial.pair.sample,
             **{name: np.asarray(values)[:, None] for name, values in labels.items()},
@@ -252,16 +235,12 @@ def _screen(estimates: pd.DataFrame, top: int, direction: str) -> dict[Cell, str
     best = means.sort_values("effect", ascending=False, kind="stable").groupby("metric").head(top)
     roles = dict.fromkeys(_cells(best), "top")
     others = [cell for cell in dict.fromkeys(_cells(means)) if cell not in roles]
-    return roles | {
-        others[i]: "random" for i in np.random.default_rng(0).permutation(len(others))[:SPOT_CHECKS]
-    }
+    return roles | {others[i]: "random" for i in np.random.default_rng(0).permutation(len(others))[:SPOT_CHECKS]}
 
 
 def _merge_verified(estimates: pd.DataFrame, verified: pd.DataFrame, roles: dict[Cell, str]) -> pd.DataFrame:
     """Both tables list their cells in one order, so the verified rows drop into place."""
-    frame = estimates.assign(
-        estimate=estimates["patched"], screened=[roles.get(c, "") for c in _cells(estimates)]
-    )
+    frame = estimates.assign(estimate=estimates["patched"], screened=[roles.get(c, "") for c in _cells(estimates)])
     frame["exact"] = frame["screened"] != ""
     for column in ("clean", "perturbed", "patched"):
         frame.loc[frame["exact"], column] = verified[column].to_numpy()

@@ -82,15 +82,11 @@ class Trial:
         if side not in self._runs:
             names = [*self.plan.names, *self.engine.resume_names]
             slope = side == 0 and any(metric.name == "kl" for metric in self.metrics)
-            self._runs[side] = self.engine.run([self.pair.tokens[side]], names, best=self.best, slope=slope)[
-                0
-            ]
+            self._runs[side] = self.engine.run([self.pair.tokens[side]], names, best=self.best, slope=slope)[0]
         return self._runs[side]
 
     def _score(self, metric: Metric, run: Run, side: int) -> Tensor:
-        return metric.score(
-            run.prediction.at(metric.positions(self.pair, side)), Subject(self.pair, side, self.run(0))
-        )
+        return metric.score(run.prediction.at(metric.positions(self.pair, side)), Subject(self.pair, side, self.run(0)))
 
     def baseline(self, side: int) -> Float[np.ndarray, " metric"]:
         """Each metric on one side's unpatched run; missing where it has no position to read."""
@@ -207,7 +203,5 @@ class Trial:
                 where = patch.positions if cell.head is None else (patch.positions, cell.head)
                 step = patch.values.float() - run.activations[cell.name][where].float()
                 for metric, gradient in zip(scored, gradients, strict=True):
-                    values[row, self.metrics.index(metric)] += float(
-                        (step * gradient[cell.name][where]).sum()
-                    )
+                    values[row, self.metrics.index(metric)] += float((step * gradient[cell.name][where]).sum())
         return values

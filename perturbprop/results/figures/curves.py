@@ -11,9 +11,7 @@ from perturbprop.results.figures import style
 from perturbprop.results.figures.style import colour_of, facets, panels, plain, title_of
 
 
-def _band(
-    figure: go.Figure, place: dict[str, int], x: Any, low: Any, high: Any, colour: str, name: str
-) -> None:
+def _band(figure: go.Figure, place: dict[str, int], x: Any, low: Any, high: Any, colour: str, name: str) -> None:
     known = np.isfinite(np.asarray(low, float))
     x, low, high = (np.asarray(values)[known] for values in (x, low, high))
     outline = {
@@ -52,8 +50,7 @@ def _curve(
         legendgroup=name,
         showlegend=all(trace.name != name for trace in figure.data),
         text=[
-            f"{m:.3g}" + ("" if np.isnan(a) else f" [{a:.3g}, {b:.3g}]")
-            for m, a, b in zip(y, low, high, strict=True)
+            f"{m:.3g}" + ("" if np.isnan(a) else f" [{a:.3g}, {b:.3g}]") for m, a, b in zip(y, low, high, strict=True)
         ],
         hovertemplate="%{x}: %{text}",
         **place,
@@ -71,16 +68,12 @@ def dose_response(summary: pd.DataFrame) -> go.Figure:
     heading, models = facets(summary, ["model"])
     metrics = list(summary["metric"].unique())
     heading += (
-        f" at {style.name_of({'rate': summary['rate'].max()})}"
-        if one_rate and summary["rate"].notna().any()
-        else ""
+        f" at {style.name_of({'rate': summary['rate'].max()})}" if one_rate and summary["rate"].notna().any() else ""
     )
     figure, places = panels([""] * len(metrics), heading)
     for metric, place in zip(metrics, places, strict=True):
         for index, (model, own) in enumerate(models.items()):
-            for kind, rows in style.in_order(own[own["metric"] == metric]).groupby(
-                "perturbation", sort=False
-            ):
+            for kind, rows in style.in_order(own[own["metric"] == metric]).groupby("perturbation", sort=False):
                 name, rows = f"{plain(kind)} {model}".strip(), rows.sort_values("rate")
                 x = [name] if one_rate else rows["rate"] * 100
                 _curve(figure, place, x, rows, name, colour_of(kind), style.DASHES[index % len(style.DASHES)])
@@ -158,9 +151,7 @@ def shortlist(summary: pd.DataFrame) -> go.Figure:
     figure, places = panels([""] * 3, f"{heading}: length of HotFlip's shortlist", height=280)
     titles = ("Attack NLL (nats per token)", "Gain per added candidate (nats)", "Time per passage (s)")
     for index, (name, rows) in enumerate(frames.items()):
-        gains = rows.assign(
-            mean=rows["gain_per_candidate"], ci_low=rows["gain_low"], ci_high=rows["gain_high"]
-        )
+        gains = rows.assign(mean=rows["gain_per_candidate"], ci_low=rows["gain_low"], ci_high=rows["gain_high"])
         costs = rows.assign(mean=rows["seconds"], ci_low=np.nan, ci_high=np.nan)
         for shown, place, title in zip((rows, gains, costs), places, titles, strict=True):
             _curve(
@@ -206,9 +197,7 @@ def attack_against_control(frame: pd.DataFrame) -> go.Figure:
     return figure.update_xaxes(type="category").update_layout(boxmode="group")
 
 
-def score_against_response(
-    frame: pd.DataFrame, correlations: pd.DataFrame, scores: Sequence[str]
-) -> go.Figure:
+def score_against_response(frame: pd.DataFrame, correlations: pd.DataFrame, scores: Sequence[str]) -> go.Figure:
     """One row of panels per condition and response. The heads that stand out are labelled."""
     keys = ["model", "perturbation", "rate", "response"]
     heading, frames = facets(frame, keys)
@@ -251,8 +240,6 @@ def _standing_out(points: np.ndarray, most: int = 5) -> np.ndarray:
     scaled = (points - np.median(points, 0)) / np.maximum(np.ptp(points, axis=0), 1e-12)
     chosen: list[int] = []
     for index in np.argsort(-np.linalg.norm(scaled, axis=1))[: 2 * most]:
-        if len(chosen) < most and all(
-            (np.abs(scaled[index] - scaled[i]) > [0.16, 0.08]).any() for i in chosen
-        ):
+        if len(chosen) < most and all((np.abs(scaled[index] - scaled[i]) > [0.16, 0.08]).any() for i in chosen):
             chosen.append(index)
     return np.isin(np.arange(len(points)), chosen)

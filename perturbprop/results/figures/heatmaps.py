@@ -23,19 +23,13 @@ def as_matrix(values: Any) -> Float[np.ndarray, "layer head"]:
     try:
         matrix = np.asarray(values, dtype=float)
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f"Expected a [layer, head] tensor of numbers, not {type(values).__name__}."
-        ) from error
+        raise InputError(f"Expected a [layer, head] tensor of numbers, not {type(values).__name__}.") from error
     if matrix.ndim != 2 or not matrix.size:
-        raise InputError(
-            f"Expected a [layer, head] tensor, not shape {list(matrix.shape)}: give a dict for several."
-        )
+        raise InputError(f"Expected a [layer, head] tensor, not shape {list(matrix.shape)}: give a dict for several.")
     return matrix
 
 
-def plot_heads(
-    values: Any, *, title: str | None = None, label: str = "value", signed: bool | None = None
-) -> go.Figure:
+def plot_heads(values: Any, *, title: str | None = None, label: str = "value", signed: bool | None = None) -> go.Figure:
     """A layer-by-head heatmap of a per-head result or a [layer, head] tensor. A dict of tensors shares one scale.
 
     The scale is centred on zero if `signed`, which by default means that some value is negative.
@@ -67,21 +61,15 @@ def of_sweep(summary: pd.DataFrame, value: str) -> go.Figure:
         heading, frames = style.facets(summary.assign(component=names), [*keys, "component"])
         across = dict.fromkeys(frames, "position")
     else:
-        heading, frames = style.facets(
-            summary.assign(kind=np.where(heads, "heads", "layers")), [*keys, "kind"]
-        )
-        across = {
-            name: "head" if rows["kind"].iloc[0] == "heads" else "component" for name, rows in frames.items()
-        }
+        heading, frames = style.facets(summary.assign(kind=np.where(heads, "heads", "layers")), [*keys, "kind"])
+        across = {name: "head" if rows["kind"].iloc[0] == "heads" else "component" for name, rows in frames.items()}
     return grids(frames, value, heading, style.title_of(value), signed=True, across=across)
 
 
 def signatures(summary: pd.DataFrame) -> go.Figure:
     heading, frames = style.facets(style.in_order(summary), ["model", "rate"])
     label, across = "Share of the largest effect", dict.fromkeys(frames, "perturbation")
-    return grids(
-        frames, "relative", heading, label, bool((summary["relative"] < 0).any()), across, down="metric"
-    )
+    return grids(frames, "relative", heading, label, bool((summary["relative"] < 0).any()), across, down="metric")
 
 
 def rank_agreement(table: pd.DataFrame) -> go.Figure:

@@ -22,9 +22,7 @@ _MOST_TICKS = 24
 def _skeleton() -> dict[str, Any]:
     """Built once and copied, as laying out panels takes longer than switching heads may."""
     figure, _ = style.panels([""], "", height=560)
-    for index, (name, domain) in enumerate(
-        zip(("Clean", "Perturbed", "Perturbed − clean"), _COLUMNS, strict=True), 1
-    ):
+    for index, (name, domain) in enumerate(zip(("Clean", "Perturbed", "Perturbed − clean"), _COLUMNS, strict=True), 1):
         suffix = "" if index == 1 else str(index)
         common = {
             "type": "category",
@@ -130,12 +128,8 @@ def _label(figure: go.Figure, tokens: pd.DataFrame) -> None:
     clean, perturbed = (
         np.array(
             [
-                f"<span style='color:{_EDIT}'><b>{plain(text)}</b> {index}</span>"
-                if edit
-                else f"{plain(text)} {index}"
-                for index, (text, edit) in enumerate(
-                    zip(tokens[column].map(style.shortened), edited, strict=True)
-                )
+                f"<span style='color:{_EDIT}'><b>{plain(text)}</b> {index}</span>" if edit else f"{plain(text)} {index}"
+                for index, (text, edit) in enumerate(zip(tokens[column].map(style.shortened), edited, strict=True))
             ],
             dtype=object,
         )

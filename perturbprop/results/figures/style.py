@@ -101,9 +101,7 @@ def faded(colour: str, opacity: float = 0.18) -> str:
 def name_of(labels: Mapping[str, Any]) -> str:
     """Such as `typo 30%`."""
     words = (
-        f"{value * 100:g}%" if key == "rate" else str(value)
-        for key, value in labels.items()
-        if not pd.isna(value)
+        f"{value * 100:g}%" if key == "rate" else str(value) for key, value in labels.items() if not pd.isna(value)
     )
     return " ".join(words)
 

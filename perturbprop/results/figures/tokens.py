@@ -34,17 +34,13 @@ def token_axis(labels: Sequence[str], most: int) -> dict[str, Any]:
 
 def by_distance(summary: pd.DataFrame) -> go.Figure:
     heading, frames = style.facets(summary, ["model", "perturbation", "rate"])
-    figure = heatmaps.grids(
-        frames, "mean", heading, style.title_of("change"), False, dict.fromkeys(frames, "distance")
-    )
+    figure = heatmaps.grids(frames, "mean", heading, style.title_of("change"), False, dict.fromkeys(frames, "distance"))
     return figure.update_xaxes(title_text=_DISTANCE, **_DISTANCE_TICKS)
 
 
 def propagation_map(frame: pd.DataFrame, summary: pd.DataFrame) -> go.Figure:
     if frame.duplicated(["layer", "position"]).any():
-        raise InputError(
-            "A propagation map shows one pair: choose it with .select(perturbation=..., rate=...)."
-        )
+        raise InputError("A propagation map shows one pair: choose it with .select(perturbation=..., rate=...).")
     tokens = frame[frame["layer"] == 0]
     change = frame.pivot(index="layer", columns="position", values="change").to_numpy()
     heading = style.facets(frame, ["model", "perturbation", "rate"])[0]
@@ -62,26 +58,16 @@ def propagation_map(frame: pd.DataFrame, summary: pd.DataFrame) -> go.Figure:
         for row in tokens.itertuples()
     ]
     hover = "%{text}<br>layer %{y}: %{z:.3g}<extra></extra>"
-    figure.add_heatmap(
-        z=change, text=[names] * len(change), coloraxis="coloraxis", hovertemplate=hover, **left
-    )
+    figure.add_heatmap(z=change, text=[names] * len(change), coloraxis="coloraxis", hovertemplate=hover, **left)
     edits = np.flatnonzero(tokens["distance"] == 0)
     marker = {"symbol": "triangle-down", "size": 7, "color": style.COLOURS["char"]}
-    figure.add_scatter(
-        x=edits, y=np.full(len(edits), -0.9), mode="markers", marker=marker, hoverinfo="skip", **left
-    )
-    means = summary.pivot(index="layer", columns="distance", values="mean").reindex(
-        columns=range(FARTHEST + 1)
-    )
+    figure.add_scatter(x=edits, y=np.full(len(edits), -0.9), mode="markers", marker=marker, hoverinfo="skip", **left)
+    means = summary.pivot(index="layer", columns="distance", values="mean").reindex(columns=range(FARTHEST + 1))
     hover = "%{x} tokens on, layer %{y}: %{z:.3g}<extra></extra>"
     figure.add_heatmap(z=means.to_numpy(), coloraxis="coloraxis", hovertemplate=hover, **right)
     axis = token_axis(list(tokens["perturbed_token"]), 65)
-    figure.update_xaxes(
-        axis, title_text="Perturbed token", tickangle=-90, range=[-0.5, len(tokens) - 0.5], **left
-    )
-    figure.update_xaxes(
-        title_text="Tokens since edit", showgrid=False, zeroline=False, **_DISTANCE_TICKS, **right
-    )
+    figure.update_xaxes(axis, title_text="Perturbed token", tickangle=-90, range=[-0.5, len(tokens) - 0.5], **left)
+    figure.update_xaxes(title_text="Tokens since edit", showgrid=False, zeroline=False, **_DISTANCE_TICKS, **right)
     figure.update_yaxes(
         range=[len(change) - 0.5, -1.4],
         tickvals=list(range(0, len(change), 1 + len(change) // 15)),
