@@ -11,10 +11,10 @@ from perturbprop.results.study import StudyTables
 from perturbprop.results.table import largest_first, split
 
 _MEASURES = {
-    "kl": "Predictions move most under {}: a KL from the clean run of {} nats",
-    "untouched_nll_delta": "Untouched tokens suffer most under {}: their NLL changes by {} nats",
-    "cka_drop": "Hidden states change most under {}: CKA falls by {} on average over layers",
-    "entropy_shift": "Attention changes most under {}: a head's normalized entropy moves by {} on average",
+    "kl": "Predictions move most under {}: the KL from the clean run, in nats, is {}",
+    "untouched_nll_delta": "Untouched tokens suffer most under {}: their change in NLL, in nats, is {}",
+    "cka_drop": "Hidden states change most under {}: averaged over layers, CKA falls by {}",
+    "entropy_shift": "Attention changes most under {}: the average head's normalized entropy moves by {}",
 }
 
 

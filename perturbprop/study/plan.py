@@ -122,16 +122,11 @@ class Plan:
 
     def request(self) -> dict[str, Any]:
         """The study as it was asked for, in the keys of a study file. Texts held in memory are left out."""
-        study, named = self.study, {"models", "texts", "pairs"}
-        sources = {key: getattr(study, key) for key in ("texts", "pairs") if key in study.model_fields_set}
-        files: dict[str, str] = {
-            key: os.fspath(source) for key, source in sources.items() if isinstance(source, str | os.PathLike)
-        }
-        return {
-            "models": list(self.models),
-            **files,
-            **study.model_dump(mode="json", exclude=named, exclude_unset=True, exclude_none=True),
-        }
+        asked = self.study.model_dump(mode="json", exclude={"models", "texts", "pairs"}, exclude_unset=True)
+        for key in self.study.model_fields_set & {"texts", "pairs"}:
+            if isinstance(source := getattr(self.study, key), str | os.PathLike):
+                asked[key] = os.fspath(source)
+        return {"models": list(self.models), **{key: value for key, value in asked.items() if value is not None}}
 
     def _check_patching(self) -> None:
         study, metrics = self.study, self.study.patching.metrics

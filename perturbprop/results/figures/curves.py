@@ -8,7 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from perturbprop.results.figures import style
-from perturbprop.results.figures.style import colour_of, facets, panels, plain, title_of
+from perturbprop.results.figures.style import colour_of, facets, panels, plain, title_of, titled
 
 
 def _band(figure: go.Figure, place: dict[str, int], x: Any, low: Any, high: Any, colour: str, name: str) -> None:
@@ -57,7 +57,13 @@ def _curve(
     )
 
 
-def _titled(figure: go.Figure, place: dict[str, int], x: str, y: str) -> None:
+def _one_scale(figure: go.Figure) -> go.Figure:
+    for axis in list(figure.select_yaxes())[1:]:
+        axis.matches = "y"
+    return figure.update_layout(showlegend=True)
+
+
+def _name_axes(figure: go.Figure, place: dict[str, int], x: str, y: str) -> None:
     figure.update_xaxes(title_text=x, **place)
     figure.update_yaxes(title_text=y, **place)
 
@@ -70,14 +76,14 @@ def dose_response(summary: pd.DataFrame) -> go.Figure:
     heading += (
         f" at {style.name_of({'rate': summary['rate'].max()})}" if one_rate and summary["rate"].notna().any() else ""
     )
-    figure, places = panels([""] * len(metrics), heading)
+    figure, places = panels([""] * len(metrics), titled("Change from the clean run", heading))
     for metric, place in zip(metrics, places, strict=True):
         for index, (model, own) in enumerate(models.items()):
             for kind, rows in style.in_order(own[own["metric"] == metric]).groupby("perturbation", sort=False):
                 name, rows = f"{plain(kind)} {model}".strip(), rows.sort_values("rate")
                 x = [name] if one_rate else rows["rate"] * 100
                 _curve(figure, place, x, rows, name, colour_of(kind), style.DASHES[index % len(style.DASHES)])
-        _titled(figure, place, "" if one_rate else "Rate (%)", title_of(metric))
+        _name_axes(figure, place, "" if one_rate else "Rate (%)", title_of(metric))
     return figure.update_layout(showlegend=not one_rate)
 
 
@@ -85,7 +91,7 @@ def by_layer(summary: pd.DataFrame, floor: pd.DataFrame | None = None) -> go.Fig
     """One panel per model and rate, and one line per perturbation."""
     heading, frames = facets(summary, ["model", "rate"])
     floors = {} if floor is None else facets(floor, ["model", "rate"])[1]
-    figure, places = panels(list(frames), heading, height=280)
+    figure, places = panels(list(frames), titled(title_of(summary["metric"].iloc[0]), heading), height=280)
     for (title, frame), place in zip(frames.items(), places, strict=True):
         for kind, rows in style.in_order(frame).groupby("perturbation", sort=False):
             _curve(figure, place, rows["layer"], rows, plain(kind), colour_of(kind))
@@ -102,31 +108,31 @@ def by_layer(summary: pd.DataFrame, floor: pd.DataFrame | None = None) -> go.Fig
                     band=False,
                 )
                 figure.data[-1].legendrank = 2000
-        _titled(figure, place, "Layer", title_of(summary["metric"].iloc[0]) if place["col"] == 1 else "")
-    return figure.update_yaxes(matches="y").update_layout(showlegend=True)
+        _name_axes(figure, place, "Layer", title_of(summary["metric"].iloc[0]) if place["col"] == 1 else "")
+    return _one_scale(figure)
 
 
 def by_depth(summary: pd.DataFrame) -> go.Figure:
     """One panel per condition, and one line per model."""
     heading, frames = facets(style.in_order(summary), ["perturbation", "rate"])
     colours = dict(zip(summary["model"].unique(), style.OTHER_COLOURS * len(summary), strict=False))
-    figure, places = panels(list(frames), heading)
+    figure, places = panels(list(frames), titled(title_of(summary["metric"].iloc[0]), heading))
     for frame, place in zip(frames.values(), places, strict=True):
         for model, rows in frame.groupby("model", sort=False):
             _curve(figure, place, rows["depth"], rows, plain(model), colours[model])
-        _titled(
+        _name_axes(
             figure,
             place,
             "Relative depth (1 = last layer)",
             title_of(summary["metric"].iloc[0]) if place["col"] == 1 else "",
         )
-    return figure.update_yaxes(matches="y")
+    return _one_scale(figure)
 
 
 def causal(summary: pd.DataFrame, score: str) -> go.Figure:
     heading, frames = facets(summary, ["model", "perturbation", "rate", "metric"])
     titles = [f"{name} p = {rows['curve_p_value'].iloc[0]:.2g}".strip() for name, rows in frames.items()]
-    figure, places = panels(titles, f"{heading}: top heads by {plain(score)} score", height=280)
+    figure, places = panels(titles, titled(f"Top heads by {plain(score)} score", heading), height=280)
     for rows, place in zip(frames.values(), places, strict=True):
         null = rows.assign(ci_low=rows["null_low"], ci_high=rows["null_high"])
         _curve(
@@ -141,14 +147,14 @@ def causal(summary: pd.DataFrame, score: str) -> go.Figure:
         )
         kind = rows["perturbation"].iloc[0]
         _curve(figure, place, rows["k"], rows, f"top heads, {plain(kind)}", colour_of(kind), value="recovery")
-        _titled(figure, place, "Heads patched together (count)", title_of("recovery"))
+        _name_axes(figure, place, "Heads patched together (count)", title_of("recovery"))
         figure.update_xaxes(tickvals=list(rows["k"]), **place)
     return figure
 
 
 def shortlist(summary: pd.DataFrame) -> go.Figure:
     heading, frames = facets(summary, ["model", "rate"])
-    figure, places = panels([""] * 3, f"{heading}: length of HotFlip's shortlist", height=280)
+    figure, places = panels([""] * 3, titled("Length of HotFlip's shortlist", heading), height=280)
     titles = ("Attack NLL (nats per token)", "Gain per added candidate (nats)", "Time per passage (s)")
     for index, (name, rows) in enumerate(frames.items()):
         gains = rows.assign(mean=rows["gain_per_candidate"], ci_low=rows["gain_low"], ci_high=rows["gain_high"])
@@ -163,7 +169,7 @@ def shortlist(summary: pd.DataFrame) -> go.Figure:
                 colour_of("hotflip"),
                 style.DASHES[index % len(style.DASHES)],
             )
-            _titled(figure, place, "Candidates (count, log scale)", title)
+            _name_axes(figure, place, "Candidates (count, log scale)", title)
     figure.update_xaxes(type="log", tickvals=sorted(summary["candidates"].unique()))
     return figure.update_layout(showlegend=len(frames) > 1)
 
@@ -173,7 +179,7 @@ def attack_against_control(frame: pd.DataFrame) -> go.Figure:
     heading, frames = facets(frame, ["model", "rate"])
     metrics = list(frame["metric"].unique())
     figure, places = panels(
-        [""] * len(metrics), f"{heading} HotFlip against its matched control".strip(), columns=4, height=280
+        [""] * len(metrics), titled("HotFlip against its matched control", heading), columns=4, height=280
     )
     for metric, place in zip(metrics, places, strict=True):
         for side, kind in (("attack", "hotflip"), ("control", "hotflip_control")):
@@ -193,7 +199,7 @@ def attack_against_control(frame: pd.DataFrame) -> go.Figure:
                 pointpos=0,
                 **place,
             )
-        _titled(figure, place, "", title_of(metric))
+        _name_axes(figure, place, "", title_of(metric))
     return figure.update_xaxes(type="category").update_layout(boxmode="group")
 
 
@@ -209,7 +215,9 @@ def score_against_response(frame: pd.DataFrame, correlations: pd.DataFrame, scor
         for name in frames
         for score in scores
     ]
-    figure, places = panels(titles, heading, len(scores), 220, shared_yaxes=True, horizontal_spacing=0.03)
+    figure, places = panels(
+        titles, titled("Score against response", heading), len(scores), 220, shared_yaxes=True, horizontal_spacing=0.03
+    )
     figure.update_annotations(font_size=11)
     shown = ((rows, score) for rows in frames.values() for score in scores)
     for (rows, score), place in zip(shown, places, strict=True):
@@ -230,7 +238,7 @@ def score_against_response(frame: pd.DataFrame, correlations: pd.DataFrame, scor
         )
         response = rows["response"].iloc[0]
         y = title_of("recovery" if response.endswith("recovery") else response) if place["col"] == 1 else ""
-        _titled(figure, place, f"{score.replace('_', '-').capitalize()} score (0 to 1)", y)
+        _name_axes(figure, place, f"{score.replace('_', '-').capitalize()} score (0 to 1)", y)
     return figure.update_layout(showlegend=False)
 
 

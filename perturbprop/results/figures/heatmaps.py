@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from perturbprop.errors import InputError
 from perturbprop.results.figures import style
-from perturbprop.results.figures.style import plain
+from perturbprop.results.figures.style import plain, titled
 
 _MARKS = {
     "significant": ("circle", "significant (5% false discovery)"),
@@ -49,7 +49,7 @@ def plot_heads(values: Any, *, title: str | None = None, label: str = "value", s
 def of_summary(summary: pd.DataFrame, value: str, metric: str, signed: bool) -> go.Figure:
     keys = ["model", "perturbation", "rate", *(["metric"] if metric == "score" else [])]
     heading, frames = style.facets(summary, keys)
-    return grids(frames, value, heading, style.title_of(metric), signed)
+    return grids(frames, value, titled(style.title_of(metric), heading), style.title_of(metric), signed)
 
 
 def of_sweep(summary: pd.DataFrame, value: str) -> go.Figure:
@@ -61,15 +61,25 @@ def of_sweep(summary: pd.DataFrame, value: str) -> go.Figure:
         heading, frames = style.facets(summary.assign(component=names), [*keys, "component"])
         across = dict.fromkeys(frames, "position")
     else:
-        heading, frames = style.facets(summary.assign(kind=np.where(heads, "heads", "layers")), [*keys, "kind"])
-        across = {name: "head" if rows["kind"].iloc[0] == "heads" else "component" for name, rows in frames.items()}
-    return grids(frames, value, heading, style.title_of(value), signed=True, across=across)
+        heading, frames = style.facets(summary.assign(kind=np.where(heads, "by head", "by layer")), [*keys, "kind"])
+        across = {name: "head" if rows["kind"].iloc[0] == "by head" else "component" for name, rows in frames.items()}
+    return grids(
+        frames, value, titled(style.title_of(value), heading), style.title_of(value), signed=True, across=across
+    )
 
 
 def signatures(summary: pd.DataFrame) -> go.Figure:
     heading, frames = style.facets(style.in_order(summary), ["model", "rate"])
     label, across = "Share of the largest effect", dict.fromkeys(frames, "perturbation")
-    return grids(frames, "relative", heading, label, bool((summary["relative"] < 0).any()), across, down="metric")
+    return grids(
+        frames,
+        "relative",
+        titled("Signatures", heading),
+        label,
+        bool((summary["relative"] < 0).any()),
+        across,
+        down="metric",
+    )
 
 
 def rank_agreement(table: pd.DataFrame) -> go.Figure:

@@ -64,6 +64,7 @@ _TEMPLATE = layout.Template(
         "hoverlabel": {"align": "left", "namelength": -1},
         **{
             axis: {
+                "zeroline": axis == "yaxis",
                 "gridcolor": "#eee",
                 "linecolor": "#999",
                 "zerolinecolor": "#bbb",
@@ -104,6 +105,11 @@ def name_of(labels: Mapping[str, Any]) -> str:
         f"{value * 100:g}%" if key == "rate" else str(value) for key, value in labels.items() if not pd.isna(value)
     )
     return " ".join(words)
+
+
+def titled(topic: str, shared: str) -> str:
+    """A heading: what is drawn, without its units, and then for what."""
+    return ": ".join(filter(None, [topic.split(" (")[0], shared]))
 
 
 def varying(frame: pd.DataFrame, keys: Sequence[str]) -> list[str]:

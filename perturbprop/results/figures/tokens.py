@@ -34,7 +34,14 @@ def token_axis(labels: Sequence[str], most: int) -> dict[str, Any]:
 
 def by_distance(summary: pd.DataFrame) -> go.Figure:
     heading, frames = style.facets(summary, ["model", "perturbation", "rate"])
-    figure = heatmaps.grids(frames, "mean", heading, style.title_of("change"), False, dict.fromkeys(frames, "distance"))
+    figure = heatmaps.grids(
+        frames,
+        "mean",
+        style.titled("Spread of an edit", heading),
+        style.title_of("change"),
+        False,
+        dict.fromkeys(frames, "distance"),
+    )
     return figure.update_xaxes(title_text=_DISTANCE, **_DISTANCE_TICKS)
 
 
@@ -47,7 +54,7 @@ def propagation_map(frame: pd.DataFrame, summary: pd.DataFrame) -> go.Figure:
     height = max(200, 13 * len(change))
     figure, (left, right) = style.panels(
         ["By token (▼ marks an edit)", "Mean by distance"],
-        f"{heading}: where the change enters and how far it spreads",
+        style.titled("Where the change enters and how far it spreads", heading),
         height=height + 60,
         column_widths=[0.82, 0.18],
         shared_yaxes=True,

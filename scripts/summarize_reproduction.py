@@ -1,0 +1,22 @@
+"""Write a reproduction's summary tables, which hold none of its text, as CSV."""
+
+import argparse
+from pathlib import Path
+
+import perturbprop as pp
+from perturbprop.results.files import save_table
+from perturbprop.study.claims import judge
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("study", type=Path)
+parser.add_argument("out", type=Path)
+arguments = parser.parse_args()
+
+study = pp.load_study(arguments.study)
+kept = ("signatures", "separability", "rank_agreement", "consistency", "attack_against_control", "head_correlations")
+tables = {"verdicts": judge(study), **{name: study.conclusions[name] for name in kept if name in study.conclusions}}
+for name in ("behavior", "geometry", "dimension", "patching", "shortlist"):
+    if study.has(name):
+        tables[name] = getattr(study, name).summary()
+for name, table in tables.items():
+    save_table(table.round(4), arguments.out / f"{name}.csv")

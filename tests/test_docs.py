@@ -1,0 +1,67 @@
+"""The manual's examples and the notebooks run."""
+
+import re
+import shlex
+from pathlib import Path
+
+import nbformat
+import pytest
+import typer.main
+from nbclient import NotebookClient
+from plotly.graph_objects import Figure
+
+import perturbprop as pp
+from perturbprop.cli import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = typer.main.get_command(app).commands
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name)
+def test_python_examples(page, tmp_path, monkeypatch):
+    (tmp_path / "data").symlink_to(ROOT / "data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Figure, "show", Figure.to_json)
+    names = {}
+    for example in examples(page, "python"):
+        exec(example, names)
+    assert names["pp"] is pp
+
+
+def test_shell_examples_parse():
+    text = "\n".join(example for page in PAGES for example in examples(page, "sh")).replace("\\\n", " ")
+    lines = [shlex.split(line, comments=True) for line in text.splitlines() if line.startswith("perturbprop ")]
+    assert {line[1] for line in lines} == COMMANDS.keys()
+    for _, name, *arguments in lines:
+        COMMANDS[name].make_context(name, arguments)
+
+
+def test_the_references_name_everything():
+    api, cli, studies = ((ROOT / "docs" / f"{name}.md").read_text("utf-8") for name in ("api", "cli", "studies"))
+    assert [name for name in pp.__all__ if f"`{name}" not in api] == []
+    flags = {flag for command in COMMANDS.values() for option in command.params for flag in option.opts}
+    assert [flag for flag in flags if flag.startswith("--") and flag not in cli] == []
+    assert [key for key in pp.Study.model_fields if key not in studies] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks(path):
+    notebook = nbformat.read(path, 4)
+    for cell in notebook.cells:
+        cell.source = re.sub(r"^N = \d+", "N = 2", cell.source, flags=re.MULTILINE)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": path.parent}}).execute()
+    outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("application/vnd.plotly.v1+json" in output for output in outputs)
