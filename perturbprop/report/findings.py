@@ -127,15 +127,11 @@ def _attack(study: StudyTables) -> Iterator[tuple[str, str]]:
     table = study.conclusions.get("attack_against_control")
     for labels, rows in split(table, ["model", "rate"]) if table is not None else ():
         nll = rows[rows["metric"] == "nll_delta"].iloc[0]
-        yield (
-            labels["model"],
-            (
-                f"At {labels['rate']:.0%}, HotFlip's NLL exceeds its control's by "
-                f"{_interval(nll)} nats, with a median of "
-                f"{nll['median']:.3g}. It is clearly more disruptive on "
-                f"{rows['attack_wins'].sum()} of the four metrics."
-            ),
+        text = (
+            f"At {labels['rate']:.0%}, HotFlip's NLL minus its control's, in nats, is {_interval(nll)}, with a median "
+            f"of {nll['median']:.3g}. The attack is clearly worse on {rows['attack_wins'].sum()} of the four metrics."
         )
+        yield labels["model"], text
 
 
 def _across_models(study: StudyTables) -> Iterator[str]:

@@ -77,7 +77,7 @@ def save_figure(figure: Any, path: str | os.PathLike[str], width: int | None = N
         raise InputError("Exporting images needs the export extra: run pip install '.[export]' in the checkout.")
     with replacing(target) as scratch:
         if kind == "html":
-            figure.write_html(scratch)
+            figure.write_html(scratch, config={"showSendToCloud": False})
         else:
             import kaleido
 

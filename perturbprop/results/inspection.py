@@ -38,7 +38,7 @@ class HeadInspection(Table):
 
     def facts_html(self) -> str:
         def token(text: str) -> str:
-            return f'<code style="white-space:pre"><bdi>{as_html(text)}</bdi></code>'
+            return f'<code style="white-space:pre;background:#8882;padding:1px 2px"><bdi>{as_html(text)}</bdi></code>'
 
         def table(head: list[str], rows: list[list[str]]) -> str:
             cell = ' style="text-align:left;padding:1px 14px 1px 0"'

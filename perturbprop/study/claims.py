@@ -52,20 +52,24 @@ def figure(claim: str, paper: float, found: Estimate, correlation: bool = False)
         verdict = "agrees"
     else:
         verdict = "differs" if found.ci_low > paper + band or found.ci_high < paper - band else "inconclusive"
-    return {"claim": claim, "paper": f"{paper:g}", **found._asdict(), "verdict": verdict, "weakest": ""}
+    test = "within 0.1" if correlation else "within 5%"
+    return {"claim": claim, "paper": paper, **found._asdict(), "test": test, "verdict": verdict, "weakest": ""}
 
 
 def order(claim: str, margins: Mapping[str, Estimate]) -> dict[str, Any]:
     """A claim that every margin is positive. The row shows the one that speaks least for it."""
-    if not margins or any(math.isnan(margin.ours) for margin in margins.values()):
-        return {"claim": claim, "paper": "> 0", **Estimate()._asdict(), "verdict": "not run", "weakest": ""}
-    name = min(
-        margins,
-        key=lambda name: (not margins[name].ci_high < 0, margins[name].ci_low > 0, margins[name].ours),
-    )
-    found = margins[name]
-    verdict = "agrees" if found.ci_low > 0 else "differs" if found.ci_high < 0 else "inconclusive"
-    return {"claim": claim, "paper": "> 0", **found._asdict(), "verdict": verdict, "weakest": name}
+    found, name, verdict = Estimate(), "", "not run"
+    if margins and not any(math.isnan(margin.ours) for margin in margins.values()):
+        name, found = min(margins.items(), key=lambda item: (not item[1].ci_high < 0, item[1].ci_low > 0, item[1].ours))
+        verdict = "agrees" if found.ci_low > 0 else "differs" if found.ci_high < 0 else "inconclusive"
+    return {
+        "claim": claim,
+        "paper": math.nan,
+        **found._asdict(),
+        "test": "above 0",
+        "verdict": verdict,
+        "weakest": name,
+    }
 
 
 class Evidence:

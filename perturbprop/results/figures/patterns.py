@@ -95,6 +95,7 @@ def _skeleton() -> dict[str, Any]:
         },
         legend={"x": 0.975, "y": 0.22, "yanchor": "top"},
         margin={"l": 110, "t": 65},
+        width=1060,  # any narrower, and the labels of one panel run into the next
     )
     return figure.to_dict()
 
