@@ -103,10 +103,10 @@ def study(texts):
         "analyses": ["behavior", "geometry"],
     }
     with tempfile.TemporaryDirectory() as out:
-        ours = timed(lambda: pp.Study(models=model, texts=texts[:32], **settings).run(out, progress=False))[0] / (
-            32 * 18
+        ours = timed(lambda: pp.Study(models=model, texts=texts[:64], **settings).run(out, progress=False))[0] / (
+            64 * 18
         )
-    report_speedup("32 passages, with the store and the report", ours, seconds[1], 5)
+    report_speedup("64 passages, with the store and the report", ours, seconds[1], 5)
     report_speedup("  against the script at its best batch size", ours, min(seconds.values()))
 
 
@@ -158,6 +158,8 @@ def perturbing(texts):
         "word": words.RandomWordAug("substitute", aug_p=0.3, aug_max=None, target_words=model.vocabulary.word_pool),
         "shuffle": words.RandomWordAug("swap", aug_p=0.3, aug_max=None),
     }
+    # nlpaug's synonyms need NLTK's data. Its word substitution, the same loop without tagging, bounds their time.
+    peers["synonym"] = peers["word"]
     for kind in PERTURBATIONS:
         ours, pairs = timed(lambda kind=kind: pp.perturb(model, passages, kind, 0.3))
         edited = [pair.perturbed_text for pair in pairs]

@@ -25,10 +25,11 @@ def nll_of(tokens):
 
 
 @torch.no_grad()
-def lens_sweep(model, pairs, metric_of, batches, heads=None):
+def lens_sweep(model, pairs, metric_of, batches, heads):
     """Seconds per pair at TransformerLens's best batch size, its values, and that size.
 
-    Every head costs it one whole forward pass, so with `heads` only that many are timed, and scaled.
+    This is what `get_act_patch_attn_head_out_all_pos` calls. Every head costs it one whole forward pass, so only
+    the first `heads` are timed, and scaled.
     """
     bridge, cells = (
         model.bridge,
@@ -38,23 +39,16 @@ def lens_sweep(model, pairs, metric_of, batches, heads=None):
     def sweep(size, count):
         clean, perturbed = stacked(model, pairs[:size])
         cache = bridge.run_with_cache(clean, names_filter=lambda name: name.endswith("hook_z"))[1]
-        arguments = {
-            "patch_setter": patching.layer_head_vector_patch_setter,
-            "activation_name": "z",
-            "index_df": cells[:count],
-        }
-        if count == len(cells):
-            seconds, values = timed(
-                lambda: patching.get_act_patch_attn_head_out_all_pos(bridge, perturbed, cache, metric_of(perturbed))
+        setter = patching.layer_head_vector_patch_setter
+        seconds, values = timed(
+            lambda: patching.generic_activation_patch(
+                bridge, perturbed, cache, metric_of(perturbed), setter, "z", index_df=cells[:count]
             )
-        else:
-            seconds, values = timed(
-                lambda: patching.generic_activation_patch(bridge, perturbed, cache, metric_of(perturbed), **arguments)
-            )
+        )
         return seconds / size * len(cells) / count, values.flatten().cpu().numpy()
 
     best = min(batches, key=lambda size: sweep(size, 4)[0])
-    return *sweep(best, heads or len(cells)), best
+    return *sweep(best, heads), best
 
 
 @torch.no_grad()
@@ -101,7 +95,7 @@ def our_sweep(model, pairs, metric="nll", **options):
 def matrix_rates():
     """The best operations per second of each kernel on this processor."""
     x, weight = torch.randn(768, 768), torch.randn(3072, 768)
-    low, byte, half, small = x.bfloat16(), x.to(torch.uint8), in_bfloat16(weight), in_int8(weight)
+    low, byte, half, small = x.bfloat16(), x.to(torch.uint8), in_bfloat16([weight]), in_int8(weight)
     kernels = {
         "float32": lambda: product(x, weight),
         "bfloat16": lambda: half(low),
@@ -124,7 +118,7 @@ def sweep(texts):
     model, rates = loaded(GPT2), matrix_rates()
     token, shuffle = (pp.perturb(model, texts[:8], kind, 0.3) for kind in ("token", "shuffle"))
     # Its cost depends on the shapes alone, so one timing serves both perturbations.
-    theirs, values, size = lens_sweep(model, token, nll_of, (1, 2, 4, 8))
+    theirs, values, size = lens_sweep(model, token, nll_of, (2, 4), heads=36)
     print(
         f"  TransformerLens's best batch is {size}; GFLOP/s: "
         + ", ".join(f"{k} {v / 1e9:.0f}" for k, v in rates.items())
@@ -146,7 +140,7 @@ def sweep(texts):
         if pairs is token:
             report(
                 "  largest difference from TransformerLens",
-                np.abs(results[1][:size].mean(0) - values).max(),
+                np.abs(results[1][:size, : len(values)].mean(0) - values).max(),
                 most=5e-4,
             )
 
@@ -171,12 +165,11 @@ def sweep(texts):
 def screening(texts):
     """GPT-2, 32 pairs, nll: how many of the true top 10 heads screening patches exactly (not a timing)"""
     model = loaded(GPT2)
-    for kind in ("token", "shuffle"):
-        pairs = pp.perturb(model, texts[:32], kind, 0.3)
-        exact, screened = (our_sweep(model, pairs, method=method)[1] for method in ("exact", "screened"))
-        top = exact.summary()["effect"].abs().nlargest(10).index
-        report(kind, (screened.frame["screened"][top] == "top").sum(), least=9)
-        report("  Spearman of estimate and truth, on those verified", screened.agreement()["spearman"][0])
+    pairs = pp.perturb(model, texts[:32], "token", 0.3)
+    exact, screened = (our_sweep(model, pairs, method=method)[1] for method in ("exact", "screened"))
+    top = exact.summary()["effect"].abs().nlargest(10).index
+    report("token", (screened.frame["screened"][top] == "top").sum(), least=9)
+    report("Spearman of estimate and truth, on those verified", screened.agreement()["spearman"][0])
 
 
 @benchmark

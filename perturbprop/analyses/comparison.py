@@ -61,6 +61,8 @@ def compare(
     by_sample = [{pair.sample: pair for pair in condition} for condition in conditions]
     found: dict[str, dict[int, list[Block]]] = defaultdict(lambda: defaultdict(list))
     with model.session() as engine, progress_bar(len(samples), "compare", progress) as bar:
+        if len(conditions) >= 4:
+            engine.expect_heavy_use()
         comparer = _Comparer(engine, conditions[0].protocol, levels, generate, drop_dimensions)
         for start in range(0, len(samples), GROUP_SIZE):
             group = samples[start : start + GROUP_SIZE]

@@ -46,6 +46,11 @@ class Engine(ABC):
     def working_floats(self, length: int, start: int) -> int:
         """About how many numbers one sequence needs at a time, apart from what is kept."""
 
+    def expect_heavy_use(self) -> None:
+        """Allow faster copies of the weights. Callers decide by the kind of work, so that memory does not grow
+        with the number of passages."""
+        return
+
     def fitting(self, floats: int) -> int:
         """How many things of this many numbers fit the budget; at least one."""
         return max(1, self.budget // (4 * max(1, floats)))

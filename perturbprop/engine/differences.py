@@ -5,7 +5,7 @@ With y = y_base + W bf16(x - x_base), the rounding error scales with the change 
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -43,9 +43,14 @@ class DifferencingEngine(FusedEngine):
         return self
 
     @cached_property
-    def low_maps(self) -> dict[Linear, Callable[[Tensor], Tensor]]:
-        linears = [x for block in self.blocks for x in vars(block).values() if isinstance(x, Linear)]
-        return {x: in_bfloat16(torch.cat([weight for weight, _ in x.parts])) for x in linears}
+    def reached_far(self) -> dict[Any, bool]:
+        """Which sites needed float32 on the last pair. They mostly will again, so they skip the first try."""
+        return {}
+
+    @cached_property
+    def in_bfloat16(self) -> Callable[[Linear], Callable[[Tensor], Tensor]]:
+        """Each map's bfloat16 copy, made when first needed. The copies end with the call, so none is ever stale."""
+        return cache(lambda linear: in_bfloat16([weight for weight, _ in linear.parts]))
 
     @cached_property
     def spread(self) -> Float[Tensor, " d_model"]:
@@ -80,6 +85,10 @@ class _Near(FusedEngine):
         pairs = zip(self.mass, self.readout.chunks, strict=True)
         self.slope = torch.stack([chunk.backward(part.div_(total)) for part, chunk in pairs]).sum(0)
 
+    def batch_size(self, length: int, start: int = 0) -> int:
+        """Twice the rows: half-size products leave more of the time to each batch's fixed costs."""
+        return min(2 * super().batch_size(length, start), self.fitting(self.working_floats(length, start)))
+
     def multiplier(self, start: int) -> Callable[[Linear, Tensor], Tensor]:
         def multiply(linear: Linear, x: Tensor) -> Tensor:
             if linear not in self.anchors:  # the first pass, which is the base run
@@ -87,7 +96,7 @@ class _Near(FusedEngine):
                 return self.anchors[linear][1]
             rows = slice(start - self.start, start - self.start + x.shape[1])
             x_base, y_base = (anchor[:, rows] for anchor in self.anchors[linear])
-            return self.exact.low_maps[linear]((x - x_base).bfloat16()).float().add_(y_base)
+            return self.exact.in_bfloat16(linear)((x - x_base).bfloat16()).float().add_(y_base)
 
         return multiply
 
@@ -113,11 +122,18 @@ class _Near(FusedEngine):
     def predict_patched(
         self, base: Run, variants: Sequence[Variant], start: int, read: Int[Tensor, " read"], best: bool
     ) -> Prediction:
-        output = self.forward_patched(base, variants, start)[:, read - start]
-        shift = (output - self.output[read - self.start]) * self.exact.spread
-        reach = shift.flatten(1).norm(dim=1) / len(read)
-        if again := (reach > LAYERS_REACH).nonzero()[:, 0].tolist():
-            output[again] = self.exact.forward_patched(base, [variants[i] for i in again], start)[:, read - start]
+        output = self.output.new_empty(len(variants), len(read), self.d_model)
+
+        def run(engine: Engine, chosen: list[int]) -> Float[Tensor, " variant"]:
+            if chosen:
+                output[chosen] = engine.forward_patched(base, [variants[i] for i in chosen], start)[:, read - start]
+            return ((output - self.output[read - self.start]) * self.exact.spread).flatten(1).norm(dim=1) / len(read)
+
+        sites = [tuple(patch[:3] for patch in variant) for variant in variants]
+        hopeful = [i for i, site in enumerate(sites) if not self.exact.reached_far.get(site)]
+        settled = (run(self, hopeful) <= LAYERS_REACH).tolist()
+        reach = run(self.exact, [i for i in range(len(variants)) if not (i in hopeful and settled[i])])
+        self.exact.reached_far.update(zip(sites, (reach > LAYERS_REACH).tolist(), strict=True))
         prediction = self.predict(output, read, best)
         if (far := reach > UNEMBEDDING_REACH).any():
             prediction.summary.normalizer[far] = self.exact.predict(output[far], read).summary.normalizer

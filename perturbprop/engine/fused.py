@@ -66,6 +66,13 @@ class FusedEngine(Engine):
         self.generate_names = hook_names(("rot_k", "v"), range(self.n_layers))
         self.resume_names = hook_names(("rot_k", "v", "resid_pre", "z"), range(self.n_layers))
 
+    def expect_heavy_use(self) -> None:
+        linears = [x for block in self.blocks for x in vars(block).values() if isinstance(x, Linear)]
+        linears += self.readout.chunks
+        if sum(weight.nbytes for linear in linears for weight, _ in linear.parts) <= self.budget // 2:
+            for linear in linears:
+                linear.pack_after(2048)
+
     def working_floats(self, length: int, start: int) -> int:
         per_row = 12 * self.d_model + 4 * self.d_mlp + 2 * self.n_heads * length + 2 * self.readout.width
         return (length - start) * per_row + 2 * length * self.d_model

@@ -18,6 +18,14 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def _joined(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return (weights[0].to(dtype) if len(weights) == 1 else torch.cat([w.to(dtype) for w in weights])).contiguous()
+
+
+def _packed(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(_joined(weights, dtype), 256)
+
+
 @cache
 def _seconds(product: Callable[..., Tensor], dtype: torch.dtype) -> float:
     """Processor time on one thread, which other work on the machine does not disturb."""
@@ -61,15 +69,29 @@ def product(
 class Linear:
     """Affine maps of one input, with outputs side by side. Gradients reach the input, never the weights.
 
-    It holds views of the live weights: oneDNN reads them within 5% of the speed of a packed copy.
+    It holds views of the live weights. After `pack_after` it may hold a copy, and must then not outlive the call
+    that made it, since the user may edit the weights.
     """
 
     def __init__(self, parts: Sequence[tuple[Tensor, Tensor | None]]) -> None:
         self.parts = _rejoined(parts)
+        self._rows_left = math.inf
+        self._packed: tuple[Tensor, Tensor | None] | None = None
+
+    def pack_after(self, rows: int) -> None:
+        """After this many rows, copy the weights into oneDNN's own layout, which is about a tenth faster."""
+        if _uses_onednn(self.parts[0][0]):
+            self._rows_left = rows
 
     def __call__(self, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
         if x.requires_grad and torch.is_grad_enabled():
             return _InputGradient.apply(x, self)
+        self._rows_left -= x.numel() // x.shape[-1]
+        if self._packed is None and self._rows_left < 0:
+            weights, biases = zip(*self.parts, strict=True)
+            self._packed = _packed(weights, weights[0].dtype), None if biases[0] is None else torch.cat(biases)
+        if self._packed is not None:
+            return _onednn(x, *self._packed)
         outputs = [product(x, weight, bias) for weight, bias in self.parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
 
@@ -107,12 +129,12 @@ class _InputGradient(torch.autograd.Function):
         return context.linear.backward(gradient), None
 
 
-def in_bfloat16(weight: Float[Tensor, "d_out d_in"]) -> Callable[[Tensor], Tensor]:
-    """The linear map of a bfloat16 copy of `weight`, from bfloat16 to bfloat16."""
-    copy = weight.to(torch.bfloat16, memory_format=torch.contiguous_format)
+def in_bfloat16(weights: Sequence[Float[Tensor, "_d_out d_in"]]) -> Callable[[Tensor], Tensor]:
+    """The linear map of a bfloat16 copy of the weights, side by side, from bfloat16 to bfloat16."""
+    copy = _joined(weights, torch.bfloat16)
     if not _uses_onednn(copy):
         return lambda x: F.linear(x, copy)
-    packed = torch.ops.mkldnn._reorder_linear_weight(copy, 256)
+    packed = _packed([copy], torch.bfloat16)
     return lambda x: _onednn(x, packed, None)
 
 

@@ -64,7 +64,8 @@ def read_table(path: Path | None, wanted: Sequence[str], sides: int) -> Table:
 def read_text(path: Path) -> str:
     """A whole text file, such as a study's settings, however it was saved."""
     origin = repr(str(path))
-    return _decode(_read_bytes(path, origin), origin)
+    data = _read_bytes(path, origin)
+    return _decode(data, origin) if data else ""
 
 
 def _read_bytes(path: Path | None, origin: str) -> bytes:

@@ -177,7 +177,11 @@ class Study(Settings):
             raise InputError(f'{file} has no settings: start with a line such as models = ["gpt2"].')
 
         def located(value: Any) -> Any:
-            return str(file.parent / value) if isinstance(value, str) and (file.parent / value).exists() else value
+            return (
+                str(file.parent / value)
+                if isinstance(value, str) and value and (file.parent / value).exists()
+                else value
+            )
 
         for key in settings.keys() & {"texts", "pairs"}:
             settings[key] = settings[key] if settings[key] in ("sample", "wikitext2") else located(settings[key])

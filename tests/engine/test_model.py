@@ -173,6 +173,13 @@ def test_batch_sizes_follow_the_budget(model):
     assert sizes == [1, 24]
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
+def test_packed_weights_give_the_same_results(texts, kind):
+    pairs = pp.perturb(tiny(kind)[0], texts[:8], "token")
+    fused, hooks = (pp.patch(pp.load_model(tiny(kind)[0], engine=e), pairs).frame for e in ("fused", "hooks"))
+    np.testing.assert_allclose(fused["patched"], hooks["patched"], atol=1e-4)
+
+
 def test_results_are_the_same_without_the_private_operators(model, texts, monkeypatch):
     pairs = pp.perturb(model, texts[:1], "token", 0.05, max_tokens=60)
     expected = pp.patch(model, pairs, precision="float32").frame["patched"]

@@ -83,6 +83,7 @@ def make_attacks(
 
     total = sum(len(positions) for _, _, positions, _ in plans)
     with model.session() as engine, progress_bar(total, "hotflip", progress, "step") as bar:
+        engine.expect_heavy_use()
         strategy = replace(strategy, ordinary=strategy.ordinary.to(engine.device))
         for sample, clean, positions, rng in plans:
             search, control, steps = (

@@ -62,6 +62,7 @@ def causal_test(
     cells = select_cells(*shape, "head", None, None)
     sweep = Sweep(model, pairs, metric, cells, direction, "all", ablation, None, 32, "float32")
     with model.session() as engine:
+        engine.expect_heavy_use()
         blocks = [
             sweep.rows(trial, trial.exact(list(distinct))[[distinct[one] for one in sets]], draw=draws, k=counts)
             for trial in sweep.trials(engine, "causal test", progress)

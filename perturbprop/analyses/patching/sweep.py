@@ -71,6 +71,8 @@ def patch(
         return frame.astype({"layer": "int64", "head": _integer_type(cells), "position": "Int64"})
 
     with model.session() as engine:
+        if method == "exact":
+            engine.expect_heavy_use()
         frame = table(engine, exact=method == "exact")
         if frame.empty:
             raise InputError(f"No pair has an aligned position among positions={positions!r}: see pair.alignment.")
