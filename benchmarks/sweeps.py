@@ -19,8 +19,7 @@ def stacked(model, pairs):
 
 def nll_of(tokens):
     return lambda logits: torch.nn.functional.cross_entropy(
-        logits[:, :-1].flatten(0, 1),
-        tokens[: len(logits), 1:].repeat(len(logits) // len(tokens) or 1, 1).flatten(),
+        logits[:, :-1].flatten(0, 1), tokens[:, 1:].repeat(len(logits) // len(tokens), 1).flatten()
     )
 
 

@@ -37,12 +37,9 @@ def test_every_claim_is_judged_when_its_models_are_run(tmp_path):
     studies += paper_studies(models, "sample", 32, ["behavior", "geometry", "attention", "patching"], max_tokens=20)
     results = run_studies(studies, tmp_path / "out", None, None, False)
     verdicts = judge(results).set_index("claim")
-    assert [claim.split(", ")[-1] for claim in verdicts.index[verdicts["verdict"] == "not run"]] == [
-        "gpt2-medium",
-        "gpt2-large",
-        "gpt2-xl",
-        "qwen2.5-1.5b",
-    ]
+    # A random model's NLL has no clean-to-perturbed gap, and so no recovery.
+    absent = [claim for claim in verdicts.index[verdicts["verdict"] == "not run"] if "nll recovery" not in claim]
+    assert [claim.split(", ")[-1] for claim in absent] == ["gpt2-medium", "gpt2-large", "gpt2-xl", "qwen2.5-1.5b"]
     rows = results.behavior.select(model=models[0], perturbation="word", rate=0.5).frame
     assert verdicts.loc["NLL at 50%, word", ["ours", "n"]].tolist() == pytest.approx([rows["nll_perturbed"].mean(), 32])
     heads = results.head_relation.select(perturbation="shuffle", rate=0.3, response="entropy_delta").frame
