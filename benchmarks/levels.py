@@ -96,12 +96,7 @@ def study(texts):
     # The script's cost is the same in every condition, so it is timed on one, at each batch size.
     pairs = pp.perturb(model, texts[:8], "char", 0.3, protocol="paper")
     seconds = {b: timed(lambda b=b: plain_group(model.bridge.tokenizer, pairs, run, b))[0] / 8 for b in (2, 1, 4)}
-    settings = {
-        "rates": [0.05, 0.3, 0.5],
-        "protocol": "paper",
-        "generate": 0,
-        "analyses": ["behavior", "geometry"],
-    }
+    settings = {"rates": [0.05, 0.3, 0.5], "protocol": "paper", "generate": 0, "analyses": ["behavior", "geometry"]}
     with tempfile.TemporaryDirectory() as out:
         ours = timed(lambda: pp.Study(models=model, texts=texts[:64], **settings).run(out, progress=False))[0] / (
             64 * 18
@@ -128,10 +123,7 @@ def copying(texts):
     for protocol in ("paper", "aligned"):
         circuits = Circuits(bridge, protocol)
         report_speedup(
-            protocol,
-            timed(lambda c=circuits: [c.copied(layer, tokens) for layer in range(12)])[0],
-            theirs,
-            12,
+            protocol, timed(lambda c=circuits: [c.copied(layer, tokens) for layer in range(12)])[0], theirs, 12
         )
 
 
@@ -145,13 +137,7 @@ def perturbing(texts):
     # Both get texts that fit the window, so that both perturb the same amount.
     windows = [pair.clean_text for pair in pp.perturb(model, texts, "token", 0, max_tokens=126)]
     passages = [f"{index} {text}" for index, text in enumerate(islice(cycle(windows), 10_000))]
-    everywhere = {
-        "aug_char_p": 0.3,
-        "aug_word_p": 1,
-        "aug_word_max": None,
-        "aug_char_max": None,
-        "min_char": 1,
-    }
+    everywhere = {"aug_char_p": 0.3, "aug_word_p": 1, "aug_word_max": None, "aug_char_max": None, "min_char": 1}
     peers = {
         "char": chars.RandomCharAug(action="substitute", **everywhere),
         "typo": chars.KeyboardAug(**everywhere),

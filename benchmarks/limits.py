@@ -64,11 +64,7 @@ def memory(texts):
     report("GPT-2 at 1,024 tokens", in_own_process(every_analysis, GPT2, long, 1023, 3), most=6)
     with tempfile.TemporaryDirectory() as folder:
         in_own_process(save_random_qwen, folder)
-        report(
-            "Qwen2.5-0.5B's shape, random weights",
-            in_own_process(every_analysis, folder, texts, 128, 8),
-            most=12,
-        )
+        report("Qwen2.5-0.5B's shape, random weights", in_own_process(every_analysis, folder, texts, 128, 8), most=12)
     report("GPT-2 large", in_own_process(every_analysis, "openai-community/gpt2-large", texts, 128, 8), most=12)
 
 
@@ -108,9 +104,7 @@ def demo(texts):
 def interfaces(texts):
     """seconds for --help, for switching heads on GPT-2 at 128 tokens, and for the reproduction's report"""
     report(
-        "--help",
-        timed(lambda: subprocess.run([*COMMAND, "--help"], capture_output=True, check=True), 3)[0],
-        most=0.5,
+        "--help", timed(lambda: subprocess.run([*COMMAND, "--help"], capture_output=True, check=True), 3)[0], most=0.5
     )
     model = loaded(GPT2)
     pairs = pp.perturb(model, texts[:2], "token", 0.3)

@@ -30,10 +30,7 @@ def lens_sweep(model, pairs, metric_of, batches, heads):
     This is what `get_act_patch_attn_head_out_all_pos` calls. Every head costs it one whole forward pass, so only
     the first `heads` are timed, and scaled.
     """
-    bridge, cells = (
-        model.bridge,
-        pd.DataFrame(np.ndindex(model.n_layers, model.n_heads), columns=["layer", "head"]),
-    )
+    bridge, cells = (model.bridge, pd.DataFrame(np.ndindex(model.n_layers, model.n_heads), columns=["layer", "head"]))
 
     def sweep(size, count):
         clean, perturbed = stacked(model, pairs[:size])
@@ -95,11 +92,7 @@ def matrix_rates():
     """The best operations per second of each kernel on this processor."""
     x, weight = torch.randn(768, 768), torch.randn(3072, 768)
     low, byte, half, small = x.bfloat16(), x.to(torch.uint8), in_bfloat16([weight]), in_int8(weight)
-    kernels = {
-        "float32": lambda: product(x, weight),
-        "bfloat16": lambda: half(low),
-        "int8": lambda: small(byte),
-    }
+    kernels = {"float32": lambda: product(x, weight), "bfloat16": lambda: half(low), "int8": lambda: small(byte)}
     return {name: 2 * 768 * 768 * 3072 / timed(kernel, 30)[0] for name, kernel in kernels.items()}
 
 
@@ -124,10 +117,7 @@ def sweep(texts):
     )
     for pairs, targets in ((token, (3.5, 7)), (shuffle, (4.5, 10))):
         layers, unembedding, plain_sweep = gpt2_operations(pairs)
-        floors = (
-            (layers + unembedding) / rates["float32"],
-            layers / rates["bfloat16"] + unembedding / rates["int8"],
-        )
+        floors = ((layers + unembedding) / rates["float32"], layers / rates["bfloat16"] + unembedding / rates["int8"])
         results = []
         for precision, target, floor in zip(("float32", "auto"), targets, floors, strict=True):
             ours, result = our_sweep(model, pairs, precision=precision)
@@ -146,10 +136,7 @@ def sweep(texts):
     estimated, _ = our_sweep(model, token, method="attribution")
     report_speedup("attribution", estimated, theirs, 60)
     report_speedup(
-        "screened",
-        our_sweep(model, pp.perturb(model, texts[:16], "token", 0.3), method="screened")[0],
-        theirs,
-        20,
+        "screened", our_sweep(model, pp.perturb(model, texts[:16], "token", 0.3), method="screened")[0], theirs, 20
     )
     clean, perturbed = stacked(model, token[:1])
     report_speedup(
@@ -206,7 +193,5 @@ def other_sweeps(texts):
     print(f"    {peers}")
     full = our_sweep(model, pairs[:1], precision="float32")[1].frame["patched"]
     report(
-        "  largest error of the default precision",
-        (result.frame["patched"][: len(full)] - full).abs().max(),
-        most=5e-4,
+        "  largest error of the default precision", (result.frame["patched"][: len(full)] - full).abs().max(), most=5e-4
     )

@@ -11,12 +11,13 @@ if TYPE_CHECKING:
     from perturbprop.analyses.geometry import propagation
     from perturbprop.analyses.heads import head_scores
     from perturbprop.analyses.patching.causal import causal_test
+    from perturbprop.analyses.patching.components import patch
     from perturbprop.analyses.patching.metrics import LogitDiff
-    from perturbprop.analyses.patching.sweep import patch
     from perturbprop.engine.loading import load_model
     from perturbprop.engine.model import Model
     from perturbprop.errors import InputError
-    from perturbprop.inputs.pairs import Pair, Pairs
+    from perturbprop.inputs.pair import Pair
+    from perturbprop.inputs.pairs import Pairs
     from perturbprop.inputs.perturbations import perturb
     from perturbprop.inputs.texts import load_pairs, load_texts
     from perturbprop.notebook.explorer import explore
@@ -34,7 +35,7 @@ _HOMES = {
     "InputError": "errors",
     "LogitDiff": "analyses.patching.metrics",
     "Model": "engine.model",
-    "Pair": "inputs.pairs",
+    "Pair": "inputs.pair",
     "Pairs": "inputs.pairs",
     "Study": "study.settings",
     "cache": "analyses.caching",
@@ -49,7 +50,7 @@ _HOMES = {
     "load_pairs": "inputs.texts",
     "load_study": "study.folder",
     "load_texts": "inputs.texts",
-    "patch": "analyses.patching.sweep",
+    "patch": "analyses.patching.components",
     "perturb": "inputs.perturbations",
     "plot_heads": "results.figures.heatmaps",
     "propagation": "analyses.geometry",

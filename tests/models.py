@@ -28,10 +28,7 @@ _SETTINGS = {
 @cache
 def tokenizer(size=2200):
     backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    backend.pre_tokenizer, backend.decoder = (pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[END], initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(pp.load_texts("sample"), trainer)
@@ -39,12 +36,7 @@ def tokenizer(size=2200):
 
 
 def tiny_hf(kind, seed=0, **changes):
-    shape = {
-        "hidden_size": 32,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-        "max_position_embeddings": 160,
-    }
+    shape = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 160}
     tokens = {"vocab_size": 2200, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **shape | tokens | _SETTINGS[kind] | changes)

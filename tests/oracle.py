@@ -51,12 +51,7 @@ def run(hf, tokens):
         for layer in range(len(blocks(hf))):
             stack.enter_context(editing(hf, "residual", layer, lambda x: states.append(x[0].double()) or x))
         out = hf(tokens[None], output_attentions=True, output_hidden_states=True)
-    return (
-        out.logits[0].double(),
-        states,
-        out.hidden_states[-1][0].double(),
-        torch.cat(out.attentions).double(),
-    )
+    return (out.logits[0].double(), states, out.hidden_states[-1][0].double(), torch.cat(out.attentions).double())
 
 
 @contextmanager

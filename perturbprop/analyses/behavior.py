@@ -8,7 +8,7 @@ from torch import Tensor
 
 from perturbprop.analyses.rows import Block, block
 from perturbprop.engine.activations import Run
-from perturbprop.inputs.pairs import Pair
+from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.vocabulary import Vocabulary
 from perturbprop.maths.metrics import text_distance
 

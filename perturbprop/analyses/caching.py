@@ -7,7 +7,7 @@ from perturbprop.engine.activations import EMBEDDING, hook_name, hook_names
 from perturbprop.engine.fused import SITES
 from perturbprop.engine.model import as_model
 from perturbprop.errors import InputError
-from perturbprop.inputs.pairs import Pair
+from perturbprop.inputs.pair import Pair
 
 
 def cache(model: Any, pair: Pair, names: str | Sequence[str] | None = None) -> tuple[Any, Any]:

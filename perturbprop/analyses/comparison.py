@@ -17,12 +17,11 @@ from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import as_model
 from perturbprop.errors import InputError, check_choice, check_count
-from perturbprop.inputs.pairs import Pair, Pairs
+from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pairs import Pairs
 from perturbprop.progress import progress_bar
 from perturbprop.results.comparison import Comparison
-from perturbprop.results.conclusions import GROUP_SIZE
-
-LEVELS = ("behavior", "geometry", "attention")
+from perturbprop.results.conclusions import GROUP_SIZE, LEVELS
 
 Found = list[tuple[int, str, Block]]  # the condition's index, the table's name, and rows
 
@@ -73,8 +72,7 @@ def compare(
             bar.update(len(group))
     frames = {
         table: pd.concat(
-            [to_frame(parts[i], model=model.name, **conditions[i].condition) for i in sorted(parts)],
-            ignore_index=True,
+            [to_frame(parts[i], model=model.name, **conditions[i].condition) for i in sorted(parts)], ignore_index=True
         )
         for table, parts in found.items()
     }
@@ -104,10 +102,7 @@ class _Comparer:
             for index, own in enumerate(members)
             if own and pooled and self.residuals
         }
-        lengths = (
-            max(len(pair.clean_tokens) for pair in pairs),
-            max(len(pair.perturbed_tokens) for pair in pairs),
-        )
+        lengths = (max(len(pair.clean_tokens) for pair in pairs), max(len(pair.perturbed_tokens) for pair in pairs))
         size = size or self.engine.fitting(sum(self.engine.kept_floats(length, self.names) for length in lengths))
         found = [row for rows in in_batches(samples, size, partial(self._batch, members, clouds)) for row in rows]
         return found + [(index, "dimension", cloud.result) for index, cloud in clouds.items() if cloud.result]

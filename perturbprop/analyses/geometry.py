@@ -16,7 +16,7 @@ from perturbprop.engine.activations import FINAL_NORM, Run, hook_names
 from perturbprop.engine.base import Engine
 from perturbprop.engine.model import as_model
 from perturbprop.errors import InputError, check_count
-from perturbprop.inputs.pairs import Pair, common_prefix
+from perturbprop.inputs.pair import Pair, common_prefix
 from perturbprop.inputs.texts import unrelated_text
 from perturbprop.inputs.vocabulary import Tokenization
 from perturbprop.maths.metrics import centred_gram, cosine, gram_alignment, kept_dimensions, twonn
@@ -119,10 +119,7 @@ class Cloud:
         for index, pair in enumerate(pairs):
             # A state depends only on the tokens so far, so a repeated prefix is a repeated point.
             seen = [
-                max(
-                    (common_prefix(pair.tokens[side], other.tokens[side]) for other in pairs[:index]),
-                    default=0,
-                )
+                max((common_prefix(pair.tokens[side], other.tokens[side]) for other in pairs[:index]), default=0)
                 for side in (0, 1)
             ]
             fresh += [

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from perturbprop.analyses.circuits import Circuits
 from perturbprop.analyses.rows import block, to_frame
-from perturbprop.engine.activations import hook_names
+from perturbprop.engine.activations import Run, hook_names
 from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import Model, as_model
@@ -29,13 +29,7 @@ COPYING_TOKENS = 5000
 
 
 def head_scores(
-    model: Any,
-    texts: Any,
-    *,
-    protocol: str = "aligned",
-    max_tokens: int = 128,
-    seed: int = 0,
-    progress: bool = True,
+    model: Any, texts: Any, *, protocol: str = "aligned", max_tokens: int = 128, seed: int = 0, progress: bool = True
 ) -> HeadScores:
     """Previous-token, duplicate, induction and copying scores of every head, each in [0, 1].
 
@@ -54,37 +48,20 @@ def head_scores(
         previous = _offset_attention(engine, [pair.clean_tokens for pair in pairs], 1, [1], bar.update)
         sequences, length = repeated_sequences(model, pairs.protocol, seed)
         repeats = _offset_attention(engine, sequences, len(sequences[0]) - length, [length, length - 1], bar.update)
-        circuits, tokens = (
-            Circuits(model.bridge, pairs.protocol),
-            copying_tokens(model, seed).to(engine.device),
-        )
+        circuits, tokens = (Circuits(model.bridge, pairs.protocol), copying_tokens(model, seed).to(engine.device))
         copied = []
         for layer in range(model.n_layers):
             copied += circuits.copied(layer, tokens).sum(-1).tolist()
             bar.update()
 
-    columns = {}
-    for name, values in (
-        ("previous_token", previous[:, 0]),
-        ("duplicate", repeats[:, 0]),
-        ("induction", repeats[:, 1]),
-    ):
-        columns[name] = values.mean(0)
-        columns[f"{name}_low"], columns[f"{name}_high"] = np.clip(t_interval(values), 0, 1)
-    columns["copying"] = np.array(copied) / len(tokens)
-    intervals = {count: binomtest(count, len(tokens)).proportion_ci(method="wilson") for count in set(copied)}
-    columns["copying_low"], columns["copying_high"] = np.array([intervals[count] for count in copied]).T
+    attention = {"previous_token": previous[:, 0], "duplicate": repeats[:, 0], "induction": repeats[:, 1]}
+    scores = {name: values.mean(0) for name, values in attention.items()} | {"copying": np.array(copied) / len(tokens)}
+    bounds = {name: np.clip(t_interval(values), 0, 1) for name, values in attention.items()}
+    bounds["copying"] = np.array([binomtest(count, len(tokens)).proportion_ci(method="wilson") for count in copied]).T
+    for name, (low, high) in bounds.items():
+        scores |= {f"{name}_low": low, f"{name}_high": high}
     layers, heads = np.divmod(np.arange(len(copied)), model.n_heads)
-    frame = to_frame(
-        [
-            block(
-                layer=layers,
-                head=heads,
-                **dict(sorted(columns.items(), key=lambda c: c[0].endswith(("_low", "_high")))),
-            )
-        ],
-        model=model.name,
-    )
+    frame = to_frame([block(layer=layers, head=heads, **scores)], model=model.name)
     return HeadScores(frame, {**model.describe(engine), "protocol": pairs.protocol, "passages": len(pairs)})
 
 
@@ -101,30 +78,20 @@ def copying_tokens(model: Model, seed: int) -> Tensor:
 
 
 def _offset_attention(
-    engine: Engine,
-    sequences: Sequence[Tensor],
-    first: int,
-    offsets: Sequence[int],
-    advance: Callable[[int], Any],
+    engine: Engine, sequences: Sequence[Tensor], first: int, offsets: Sequence[int], advance: Callable[[int], Any]
 ) -> Float[np.ndarray, "sequence offset head"]:
     """Mean attention from each position t, from `first` on, to t - offset. Heads of all layers are in one axis."""
     names = hook_names(["pattern"], range(engine.n_layers))
 
+    def mean_at(run: Run, offset: int) -> Float[Tensor, " head"]:
+        return (
+            torch.cat([run.activations[name].diagonal(-offset, 1, 2) for name in names])[:, first - offset :]
+            .float()
+            .mean(1)
+        )
+
     def work(batch: Sequence[Tensor]) -> list[Tensor]:
-        return [
-            torch.stack(
-                [
-                    torch.cat(
-                        [
-                            p.diagonal(-offset, 1, 2)[:, first - offset :].float().mean(1)
-                            for p in run.activations.values()
-                        ]
-                    )
-                    for offset in offsets
-                ]
-            ).cpu()
-            for run in engine.run(batch, names)
-        ]
+        return [torch.stack([mean_at(run, offset) for offset in offsets]).cpu() for run in engine.run(batch, names)]
 
     longest, means = max(map(len, sequences)), []
     size = min(engine.batch_size(longest), engine.fitting(engine.kept_floats(longest, names)))

@@ -17,14 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    commands.run,
-    commands.patch,
-    commands.perturb,
-    commands.heads,
-    commands.report,
-    commands.reproduce,
-):
+for command in (commands.run, commands.patch, commands.perturb, commands.heads, commands.report, commands.reproduce):
     app.command()(command)
 
 
@@ -48,9 +41,6 @@ def main(arguments: list[str] | None = None) -> None:
         elif os.environ.get("PERTURBPROP_DEBUG"):
             raise
         else:
-            say(
-                f"Failed: {type(error).__name__}: {error} (PERTURBPROP_DEBUG=1 shows the traceback)",
-                error=True,
-            )
+            say(f"Failed: {type(error).__name__}: {error} (PERTURBPROP_DEBUG=1 shows the traceback)", error=True)
             status = 1
     sys.exit(status or 0)

@@ -71,8 +71,7 @@ def run(
         ),
     ] = None,
     out: Annotated[
-        Path | None,
-        flag("The study's folder; running again resumes. Default: under outputs/.", metavar="DIR"),
+        Path | None, flag("The study's folder; running again resumes. Default: under outputs/.", metavar="DIR")
     ] = None,
     protocol: o.Protocol = None,
     seed: o.Seed = None,
@@ -130,8 +129,7 @@ def patch(
         list[str] | None, flag("Only this head, as 5 or as 9.5 for one layer's; repeatable.", metavar="HEAD")
     ] = None,
     positions: Annotated[
-        str | None,
-        flag("all (the default), edited, untouched, or clean positions such as 3,4,-1.", metavar="WHICH"),
+        str | None, flag("all (the default), edited, untouched, or clean positions such as 3,4,-1.", metavar="WHICH")
     ] = None,
     by_position: Annotated[bool, Option("--by-position", help="Patch one position at a time.")] = False,
     direction: Annotated[str | None, flag("clean_to_perturbed (the default) or perturbed_to_clean.")] = None,
@@ -172,23 +170,7 @@ def patch(
     results = _execute([study], flags, out)
     if results is None:
         return 0
-    columns = [
-        "model",
-        "perturbation",
-        "rate",
-        "component",
-        "layer",
-        "head",
-        "position",
-        "metric",
-        "recovery",
-        "ci_low",
-        "ci_high",
-        "effect",
-        "exact",
-        "reason",
-    ]
-    show_table(results.patching.highlights().head(15).filter(columns))
+    show_table(results.patching.highlights().head(15))
     if study.patching.method == "screened":
         say()
         show_table(results.patching.agreement())
@@ -244,8 +226,7 @@ def perturb(
     if out is not None:
         # The names that --pairs reads.
         save_table(
-            pd.concat(frames).assign(clean=lambda f: f["clean_text"], perturbed=lambda f: f["perturbed_text"]),
-            out,
+            pd.concat(frames).assign(clean=lambda f: f["clean_text"], perturbed=lambda f: f["perturbed_text"]), out
         )
         say(f"Saved: {out}")
 
@@ -326,10 +307,7 @@ def reproduce(
     from perturbprop.study.reproduction import paper_studies
 
     studies = paper_studies(
-        models or MODELS,
-        texts,
-        n,
-        **_given(analyses=analyses, shortlists=shortlists, protocol=protocol, device=device),
+        models or MODELS, texts, n, **_given(analyses=analyses, shortlists=shortlists, protocol=protocol, device=device)
     )
     results = _execute(studies, flags, out)
     if results is None:

@@ -15,14 +15,7 @@ from torch import Tensor
 from perturbprop.engine.activations import Run, Variant
 from perturbprop.engine.base import Engine
 from perturbprop.engine.fused import FusedEngine
-from perturbprop.engine.kernels import (
-    LOG2_E,
-    Linear,
-    bfloat16_is_faster,
-    in_bfloat16,
-    in_int8,
-    quantized,
-)
+from perturbprop.engine.kernels import LOG2_E, Linear, bfloat16_is_faster, in_bfloat16, in_int8, quantized
 from perturbprop.engine.readout import Prediction, Summary
 
 # A variant's reach is the root mean square shift of its logits over the square root of the number of positions.

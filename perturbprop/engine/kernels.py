@@ -111,10 +111,7 @@ def _rejoined(parts: Sequence[tuple[Tensor, Tensor | None]]) -> Sequence[tuple[T
             return parts
         rows += len(weight)
     return [
-        (
-            first.as_strided((rows, first.shape[1]), first.stride()),
-            torch.cat([b for _, b in parts if b is not None]),
-        )
+        (first.as_strided((rows, first.shape[1]), first.stride()), torch.cat([b for _, b in parts if b is not None]))
     ]
 
 

@@ -15,7 +15,8 @@ from perturbprop.engine.hooks import HooksEngine, all_modules, has_user_hooks
 from perturbprop.engine.memory import default_budget, keep_freed_memory
 from perturbprop.engine.weights import unsupported_structure
 from perturbprop.errors import InputError, check_choice
-from perturbprop.inputs.pairs import Pair, Pairs
+from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pairs import Pairs
 from perturbprop.inputs.vocabulary import Tokenization, Vocabulary
 
 ENGINES = ("auto", "hooks", "fused")

@@ -51,10 +51,7 @@ def diff(clean: str, perturbed: str) -> Edits:
 
 
 def align(
-    clean_ends: Int[np.ndarray, " clean"],
-    perturbed_ends: Int[np.ndarray, " perturbed"],
-    edits: Edits,
-    bos: int,
+    clean_ends: Int[np.ndarray, " clean"], perturbed_ends: Int[np.ndarray, " perturbed"], edits: Edits, bos: int
 ) -> Alignment:
     """Strictly increasing (clean, perturbed) positions, counted with `bos` leading tokens on both sides."""
     # Where several byte-level tokens end on one character, only the last has read all of it.

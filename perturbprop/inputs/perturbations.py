@@ -9,15 +9,7 @@ import numpy as np
 
 from perturbprop.errors import InputError, check_choice, check_count, check_rate
 from perturbprop.inputs.alignment import diff
-from perturbprop.inputs.edits import (
-    PERTURBATIONS,
-    TEXT_LEVEL,
-    TOKEN_LEVEL,
-    CannotAct,
-    Edited,
-    Noise,
-    Synonyms,
-)
+from perturbprop.inputs.edits import PERTURBATIONS, TEXT_LEVEL, TOKEN_LEVEL, CannotAct, Edited, Noise, Synonyms
 from perturbprop.inputs.pairs import PairBuilder, Pairs, edited_share
 from perturbprop.inputs.texts import as_passages
 from perturbprop.inputs.vocabulary import Encoded

@@ -13,17 +13,7 @@ from perturbprop.inputs.limits import MAX_ROWS, check_size
 # A column with one of these names holds the passages, whatever the other columns are.
 TEXT_NAMES = ("text", "texts", "passage", "passages")
 # These only show that a row is a header.
-_HEADER_NAMES = (
-    *TEXT_NAMES,
-    "prompt",
-    "sentence",
-    "review",
-    "comment",
-    "content",
-    "document",
-    "body",
-    "input",
-)
+_HEADER_NAMES = (*TEXT_NAMES, "prompt", "sentence", "review", "comment", "content", "document", "body", "input")
 # A header is looked for in this many rows that are not blank.
 HEADER_ROWS = 12
 

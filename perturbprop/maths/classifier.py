@@ -10,9 +10,7 @@ SHRINKAGE = 0.1
 
 
 def held_out_hits(
-    features: Float[np.ndarray, "row feature"],
-    classes: Int[np.ndarray, " row"],
-    folds: Int[np.ndarray, " row"],
+    features: Float[np.ndarray, "row feature"], classes: Int[np.ndarray, " row"], folds: Int[np.ndarray, " row"]
 ) -> Bool[np.ndarray, " row"]:
     """Whether linear discriminant analysis, fitted on the other folds, gets each row right."""
     hits = np.zeros(len(classes), dtype=bool)

@@ -41,19 +41,13 @@ def centred_gram(points: Float[Tensor, "*batch pos d"], debiased: bool) -> Float
 def gram_alignment(
     first: Float[Tensor, "*batch pos pos"], second: Float[Tensor, "*batch pos pos"]
 ) -> Float[Tensor, "*batch"]:
-    """CKA from two centred Gram matrices. Missing where one side has no variance."""
-    a, b = first.flatten(-2), second.flatten(-2)
-    return torch.linalg.vecdot(a, b) / (a.norm(dim=-1) * b.norm(dim=-1))
-
-
-def linear_cka(
-    x: Float[Tensor, "*batch pos d"], y: Float[Tensor, "*batch pos e"], debiased: bool = True
-) -> Float[Tensor, "*batch"]:
-    """HSIC(x, y) / sqrt(HSIC(x, x) HSIC(y, y)) with linear kernels (Kornblith et al. 2019).
+    """Linear CKA, HSIC(x, y) / sqrt(HSIC(x, x) HSIC(y, y)) (Kornblith et al. 2019), from centred Gram matrices.
 
     The biased form is in [0, 1]. The debiased form is near 0 on independent data, and can be negative.
+    Missing where one side has no variance.
     """
-    return gram_alignment(centred_gram(x, debiased), centred_gram(y, debiased))
+    a, b = first.flatten(-2), second.flatten(-2)
+    return torch.linalg.vecdot(a, b) / (a.norm(dim=-1) * b.norm(dim=-1))
 
 
 def cosine(x: Float[Tensor, "*batch d"], y: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch"]:

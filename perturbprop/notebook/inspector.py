@@ -17,7 +17,7 @@ from perturbprop.engine.activations import hook_names
 from perturbprop.engine.hooks import has_user_hooks
 from perturbprop.engine.model import Model, as_model
 from perturbprop.errors import InputError, check_index
-from perturbprop.inputs.pairs import Pair
+from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.texts import load_texts
 from perturbprop.maths.metrics import merge_keys, span_entropy
 from perturbprop.results.heads import HeadScores
@@ -50,20 +50,13 @@ class Inspector:
         if self.given is None and self.protocol not in self.kept.scores:
             window = min(128, self.model.bridge.cfg.n_ctx - 1)
             self.kept.scores[self.protocol] = head_scores(
-                self.model,
-                load_texts("sample")[:8],
-                protocol=self.protocol,
-                max_tokens=window,
-                progress=False,
+                self.model, load_texts("sample")[:8], protocol=self.protocol, max_tokens=window, progress=False
             )
         return self.given or self.kept.scores[self.protocol]
 
     def patterns(self, pair: Pair) -> Patterns:
         """Both sides' attention between aligned tokens, with keys summed into the spans that end at them."""
-        key, kept = (
-            tuple(part.numpy().tobytes() for part in (*pair.tokens, pair.alignment)),
-            self.kept.patterns,
-        )
+        key, kept = (tuple(part.numpy().tobytes() for part in (*pair.tokens, pair.alignment)), self.kept.patterns)
         if key not in kept:
             if not len(pair.alignment):
                 raise InputError("No token of this pair is aligned, so there is nothing to lay side by side.")
@@ -88,10 +81,7 @@ class Inspector:
         )
 
     def inspect(self, pair: Pair, layer: int, head: int) -> HeadInspection:
-        patterns, entropy = (
-            self.patterns(pair)[:, layer, head],
-            self.entropy(pair, layer, head).double().numpy(),
-        )
+        patterns, entropy = (self.patterns(pair)[:, layer, head], self.entropy(pair, layer, head).double().numpy())
         rows = np.arange(len(pair.alignment))
         frame = pd.DataFrame(
             {

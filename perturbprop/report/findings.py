@@ -53,26 +53,19 @@ def _agreement(study: StudyTables) -> Iterator[tuple[str, str]]:
     tables, keys = study.conclusions, ["first", "first_rate", "second", "second_rate"]
     for labels, rows in split(tables["misleading"], ["model"]) if "misleading" in tables else ():
         compared = tables["convergence"][tables["convergence"]["model"] == labels["model"]].drop_duplicates(keys)
-        yield (
-            labels["model"],
-            (
-                f"In {len(rows.drop_duplicates(keys))} of {len(compared)} "
-                "comparisons between two conditions, one metric "
-                "alone would mislead: it clearly contradicts most of the others. Most "
-                f"often that is {rows['metric'].mode()[0]}."
-            ),
+        text = (
+            f"In {len(rows.drop_duplicates(keys))} of {len(compared)} comparisons between two conditions, one metric "
+            f"alone would mislead, as it clearly contradicts most others. Most often it is {rows['metric'].mode()[0]}."
         )
+        yield labels["model"], text
     for labels, rows in split(tables["separability"], ["model"]) if "separability" in tables else ():
-        at = rows[rows["rate"] == middle_rate(rows)].set_index("features")
-        yield (
-            labels["model"],
-            (
-                f"At {at['rate'].iloc[0]:.0%}, behavior alone names the perturbation of "
-                f"{at.loc['behavior', 'mean']:.0%} of held-out "
-                "passages, and all levels together "
-                f"{at.loc['all levels', 'mean']:.0%}; chance is {at['chance'].iloc[0]:.0%}."
-            ),
+        at = rows[rows["rate"] == middle_rate(rows)]
+        (behavior, together, _), first = at["mean"], at.iloc[0]
+        text = (
+            f"At {first['rate']:.0%}, behavior alone names the perturbation of {behavior:.0%} of held-out passages, "
+            f"and all levels together {together:.0%}; chance is {first['chance']:.0%}."
         )
+        yield labels["model"], text
 
 
 def middle_rate(rows: pd.DataFrame) -> float:
@@ -88,14 +81,9 @@ def _heads(study: StudyTables) -> Iterator[tuple[str, str]]:
         top = largest_first(rows[rows["scope"] == "overall"], "spearman").iloc[0]
         same = rows[(rows["score"] == top["score"]) & (rows.apply(_condition, axis=1) == _condition(top))].iloc[-1]
         within = f", and {same['spearman']:.2f} within layers" if same["scope"] == "within_layer" else ""
-        yield (
-            labels["model"],
-            (
-                f"The score that best tracks a head's {labels['response'].replace('_', ' ')} "
-                f"is {top['score'].replace('_', '-')}, under "
-                f"{_condition(top)}: Spearman {_interval(top, 'spearman', '.2f')}{within}."
-            ),
-        )
+        response, score = labels["response"].replace("_", " "), top["score"].replace("_", "-")
+        text = f"The score that best tracks a head's {response} is {score}, under {_condition(top)}"
+        yield labels["model"], f"{text}: Spearman {_interval(top, 'spearman', '.2f')}{within}."
 
 
 def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
@@ -111,16 +99,13 @@ def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
         )
         cell += "" if pd.isna(top["position"]) else f" at position {top['position']}"
         options = study.manifest["settings"]["patching"]
+        action = "Ablating" if options["ablation"] else "Patching"
         verb = "closes" if options["direction"] == "clean_to_perturbed" else "opens"
-        yield (
-            labels["model"],
-            (
-                f"{'Ablating' if options['ablation'] else 'Patching'} {cell} {verb} the largest share of "
-                f"the {labels['metric']} gap, under {_condition(top)}: "
-                f"{_interval(top, 'recovery', '.1%')}, "
-                f"{'exact' if top['exact'] else 'estimated'}, over {top['n']} passages."
-            ),
+        text = (
+            f"{action} {cell} {verb} the largest share of the {labels['metric']} gap, under {_condition(top)}: "
+            f"{_interval(top, 'recovery', '.1%')}, {'exact' if top['exact'] else 'estimated'}, from {top['n']} pairs."
         )
+        yield labels["model"], text
 
 
 def _attack(study: StudyTables) -> Iterator[tuple[str, str]]:

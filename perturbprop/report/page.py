@@ -77,8 +77,7 @@ def _geometry(study: StudyTables) -> Iterator[Item]:
         # The mildest typo or other condition, where single edits can be told apart.
         conditions = [labels for labels, _ in split(study.frames["propagation_map"], CONDITION)]
         chosen = min(
-            conditions,
-            key=lambda labels: (labels["rate"] == 0, labels["perturbation"] != "typo", labels["rate"]),
+            conditions, key=lambda labels: (labels["rate"] == 0, labels["perturbation"] != "typo", labels["rate"])
         )
         yield _figure("The same for one pair, token by token.", study.propagation_map.select(**chosen).plot())
 
@@ -112,21 +111,7 @@ def _patching(study: StudyTables) -> Iterator[Item]:
             f"{passages} passages. Grey cells have none.",
             table.plot(),
         )
-    columns = [
-        *CONDITION,
-        "component",
-        "layer",
-        "head",
-        "position",
-        "metric",
-        "recovery",
-        "ci_low",
-        "ci_high",
-        "q_value",
-        "exact",
-        "reason",
-    ]
-    yield _table("The largest effects.", study.patching.highlights().filter(columns).head(10))
+    yield _table("The largest effects.", study.patching.highlights().head(10))
     if "screened" in study.frames["patching"]:
         yield _table("How the screening estimates compare with exact patching.", study.patching.agreement())
 
@@ -141,8 +126,7 @@ def _attack(study: StudyTables) -> Iterator[Item]:
     if study.has("shortlist") and study.frames["shortlist"]["candidates"].nunique() > 1:
         sizes = study.frames["shortlist"].groupby("rate")["candidates"].nunique()
         yield _figure(
-            "What a longer shortlist buys, and costs.",
-            study.shortlist.select(rate=list(sizes.index[sizes > 1])).plot(),
+            "What a longer shortlist buys, and costs.", study.shortlist.select(rate=list(sizes.index[sizes > 1])).plot()
         )
 
 

@@ -60,11 +60,7 @@ class ShortlistAblation(Table):
         for labels, rows in split(self.frame, CONDITION):
             cells, nll = spread(rows, ["candidates"], "nll_perturbed")
             gain = describe(np.diff(nll, prepend=np.nan) / np.diff(cells["candidates"], prepend=np.nan))
-            gains = {
-                "gain_per_candidate": gain["mean"],
-                "gain_low": gain["ci_low"],
-                "gain_high": gain["ci_high"],
-            }
+            gains = {"gain_per_candidate": gain["mean"], "gain_low": gain["ci_low"], "gain_high": gain["ci_high"]}
             others = rows.groupby("candidates")[["untouched_nll_delta", "evaluated", "seconds"]].mean()
             parts.append(cells.assign(**labels, **describe(nll), **gains).join(others, on="candidates"))
         return stacked(parts)

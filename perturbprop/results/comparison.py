@@ -9,7 +9,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from perturbprop.errors import InputError
-from perturbprop.results.conclusions import Convergence, Disruption, Signatures, disruption
+from perturbprop.results.conclusions import BEHAVIOR_METRICS, Convergence, Disruption, Signatures, disruption
 from perturbprop.results.figures import curves, heatmaps, tokens
 from perturbprop.results.table import Measurements, Result, Table, describe, largest_first, spread
 
@@ -18,20 +18,11 @@ Kind = TypeVar("Kind", bound=Table)
 
 
 class Behavior(Measurements):
-    headline = (
-        "nll_clean",
-        "nll_perturbed",
-        "nll_delta",
-        "bits_per_byte_delta",
-        "untouched_nll_delta",
-        "divergence",
-        "generation_divergence",
-        "kl",
-    )
+    headline = ("nll_clean", "nll_perturbed", *BEHAVIOR_METRICS)
 
     def plot(self) -> Figure:
         """Dose-response curves."""
-        return curves.dose_response(self.summary([m for m in self.headline[2:] if self._has(m)]))
+        return curves.dose_response(self.summary([m for m in BEHAVIOR_METRICS if self._has(m)]))
 
 
 class Geometry(Measurements):

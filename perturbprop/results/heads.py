@@ -93,9 +93,7 @@ def relate_heads(scores: HeadScores, *responses: Any) -> HeadRelation:
     return HeadRelation(stacked(frames, first), scores.info, stacked(correlations, first))
 
 
-def _responses(
-    result: Any,
-) -> Iterator[tuple[dict[str, Any], pd.DataFrame, Float[np.ndarray, "sample head"]]]:
+def _responses(result: Any) -> Iterator[tuple[dict[str, Any], pd.DataFrame, Float[np.ndarray, "sample head"]]]:
     result = result.attention if isinstance(result, Comparison) else result
     if isinstance(result, Attention):
         for labels, rows in split(result.frame, CONDITION):

@@ -51,13 +51,7 @@ class Ratios:
         # divide by a gap near zero.
         terms = self.recovery + (self.effects - self.recovery * self.gaps) / self.divisor
         low, high = stats.mean_interval(terms)
-        named = {
-            "recovery": self.recovery,
-            "ci_low": low,
-            "ci_high": high,
-            "effect": self.effect,
-            "gap": self.gap,
-        }
+        named = {"recovery": self.recovery, "ci_low": low, "ci_high": high, "effect": self.effect, "gap": self.gap}
         return {**named, "n": self.n, "reason": self.reason}
 
 
@@ -74,7 +68,8 @@ class Patching(Table):
         return stacked(parts, [*CONDITION, *CELL, "metric"])
 
     def highlights(self) -> pd.DataFrame:
-        return largest_first(self.summary(), "recovery").dropna(axis=1, how="all")
+        rows = largest_first(largest_first(self.summary(), "effect"), "recovery")
+        return rows.drop(columns=["gap", "p_value", "significant"]).dropna(axis=1, how="all")
 
     def agreement(self) -> pd.DataFrame:
         """After screening: how the mean estimates compare with the exact effects, on the top and on random cells."""

@@ -91,19 +91,13 @@ class StudyTables(Comparison):
         """Every table of conclusions that this study has the data for."""
         rows, tables = self.disruption.frame, dict[str, pd.DataFrame]()
         if not rows.empty:
-            tables |= {
-                "signatures": self.signatures.summary(),
-                "separability": self.signatures.separability(),
-            }
+            tables |= {"signatures": self.signatures.summary(), "separability": self.signatures.separability()}
         if rows.drop_duplicates(CONDITION).duplicated("model").any():
             convergence = self.convergence
             tables["convergence"], tables["misleading"] = convergence.summary(), convergence.misleading()
             tables["rank_agreement"] = convergence.rank_agreement()
         if rows["model"].nunique() > 1:
-            tables |= {
-                "by_depth": self.across_models.by_depth(),
-                "consistency": self.across_models.consistency(),
-            }
+            tables |= {"by_depth": self.across_models.by_depth(), "consistency": self.across_models.consistency()}
         if {ATTACK, CONTROL} <= set(rows["perturbation"]):
             tables["attack_against_control"] = self.attack.summary()
         if self.relates_heads:

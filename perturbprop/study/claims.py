@@ -108,13 +108,7 @@ def judge(study: StudyTables) -> pd.DataFrame:
     """One row per figure or claim: the paper's value, ours with its interval and sample size, and a verdict."""
     models = {model: Evidence(study, model) for model in MODELS}
     small = models["gpt2"]
-    rows = [
-        *_behavior(small),
-        *_geometry(small),
-        *_heads(small),
-        *_attacks(models),
-        *_across_models(study, models),
-    ]
+    rows = [*_behavior(small), *_geometry(small), *_heads(small), *_attacks(models), *_across_models(study, models)]
     return pd.DataFrame(rows).astype({"n": int})
 
 
@@ -154,12 +148,10 @@ def _geometry(gpt2: Evidence) -> Iterator[dict[str, Any]]:
         {f"{b} over {a}": Estimate.of(cka(b) - cka(a)) for a in noisy for b in others(*noisy)},
     )
     yield order(
-        "CKA stays high for shuffle",
-        {"over the others' mean": Estimate.of(cka("shuffle") - cka(others("shuffle")))},
+        "CKA stays high for shuffle", {"over the others' mean": Estimate.of(cka("shuffle") - cka(others("shuffle")))}
     )
     yield order(
-        "char and typo lower early dimension at 50%",
-        {kind: Estimate.of(-dimension(kind, True)) for kind in noisy},
+        "char and typo lower early dimension at 50%", {kind: Estimate.of(-dimension(kind, True)) for kind in noisy}
     )
     yield order(
         "token raises dimension most at 50%",

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from perturbprop.study.plan import LEVELS, Plan, Task, Unit, measures_attacks
+from perturbprop.results.conclusions import LEVELS
+from perturbprop.study.plan import Plan, Task, Unit, measures_attacks
 from perturbprop.study.settings import Study
 from perturbprop.study.store import Store
 from perturbprop.study.work import Source, perform, release
@@ -29,10 +30,7 @@ def estimate(study: Study, folder: Path | None) -> pd.DataFrame:
     rows = []
     try:
         for (model, analysis), own in tasks.items():
-            source, units = (
-                Source.of(study, plan.models[model]),
-                [unit for task in own for unit in task.units],
-            )
+            source, units = (Source.of(study, plan.models[model]), [unit for task in own for unit in task.units])
             perform(source, "estimate", None)
             trials = _trials(plan, analysis, own)
             began = time.perf_counter()

@@ -11,7 +11,7 @@ from typing import Any
 
 from perturbprop.errors import InputError
 from perturbprop.inputs.texts import load_pairs, load_texts
-from perturbprop.results.conclusions import ATTACK, CONTROL, GROUP_SIZE
+from perturbprop.results.conclusions import ATTACK, CONTROL, GROUP_SIZE, LEVELS
 from perturbprop.study.settings import Study
 
 # Each kind of unit: the version of its definition, and the tables that it writes. Raise a version whenever
@@ -26,7 +26,6 @@ KINDS = {
     "attack": (1, ["pairs", "excluded", "hotflip_steps", "shortlist"]),
     "shortlist": (1, ["shortlist"]),
 }
-LEVELS = ("behavior", "geometry", "attention")
 MEAN_PASSAGES = 64  # mean ablation averages over this many of the first passages
 
 
@@ -151,11 +150,7 @@ class Plan:
         study, chosen = self.study, self.study.chosen
 
         def units(
-            kind: str,
-            conditions: Iterable[Any],
-            most: int | None = None,
-            step: int = GROUP_SIZE,
-            variant: Any = None,
+            kind: str, conditions: Iterable[Any], most: int | None = None, step: int = GROUP_SIZE, variant: Any = None
         ) -> list[Unit]:
             size, (version, tables) = min(self.size, most or self.size), KINDS[kind]
             return [
@@ -184,9 +179,7 @@ class Plan:
         if "patching" in chosen:
             patched = self._conditions(study.patching.perturbations, study.patching.rates)
             yield from units(
-                "pairs",
-                [c for c in patched if not levels or c not in self._conditions()],
-                study.patched_passages,
+                "pairs", [c for c in patched if not levels or c not in self._conditions()], study.patched_passages
             )
             # Screening ranks cells over all passages, so it cannot be cut into groups.
             step = self.size if study.patching.method == "screened" else GROUP_SIZE
@@ -201,11 +194,9 @@ class Plan:
                 yield from units("shortlist", self._conditions([ATTACK], attack.rates), attack.passages, 1, size)
 
     def _digest(self, kind: str, perturbation: str | None, variant: Any) -> str:
-        names = {
-            "behavior": ["generate"],
-            "geometry": ["drop_dimensions"],
-            "patching": ["patching", "precision"],
-        }.get(kind, [])
+        names = {"behavior": ["generate"], "geometry": ["drop_dimensions"], "patching": ["patching", "precision"]}.get(
+            kind, []
+        )
         names += ["generate"] * (variant == "generation_divergence") + ["hotflip", "precision"] * (
             perturbation in (ATTACK, CONTROL)
         )

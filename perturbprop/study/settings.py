@@ -5,15 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from perturbprop.errors import InputError, check_choice, check_rate
 
@@ -192,12 +184,7 @@ class Study(Settings):
         return cls(**settings)
 
     def run(
-        self,
-        out: str | os.PathLike[str],
-        *,
-        workers: int | None = None,
-        client: Any = None,
-        progress: bool = True,
+        self, out: str | os.PathLike[str], *, workers: int | None = None, client: Any = None, progress: bool = True
     ) -> "StudyResults":
         """Compute what the folder `out` still lacks, then write its tables and report.
 

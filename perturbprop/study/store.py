@@ -19,16 +19,7 @@ from perturbprop.study.plan import KINDS, Plan, Unit
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-_LIBRARIES = (
-    "perturbprop",
-    "transformer-lens",
-    "transformers",
-    "tokenizers",
-    "torch",
-    "numpy",
-    "scipy",
-    "pandas",
-)
+_LIBRARIES = ("perturbprop", "transformer-lens", "transformers", "tokenizers", "torch", "numpy", "scipy", "pandas")
 
 
 class Conflict(InputError):
@@ -190,10 +181,7 @@ class Store:
         for slot in slots if units is None else dict.fromkeys(unit.slot for unit in units):
             for unit in slots[slot]:
                 if (tables := self.read(unit)) is not None:
-                    place = (
-                        order.setdefault((unit.model, unit.perturbation, unit.rate), len(order)),
-                        unit.start,
-                    )
+                    place = (order.setdefault((unit.model, unit.perturbation, unit.rate), len(order)), unit.start)
                     for name, table in tables.items():
                         parts[name] += [(place, table)] * bool(table.num_rows)
                     break

@@ -16,16 +16,16 @@ from perturbprop.analyses.attacks.evaluation import shortlist_rows
 from perturbprop.analyses.comparison import compare
 from perturbprop.analyses.geometry import propagation
 from perturbprop.analyses.heads import head_scores
+from perturbprop.analyses.patching.components import patch
 from perturbprop.analyses.patching.metrics import LogitDiff
-from perturbprop.analyses.patching.sweep import patch
 from perturbprop.engine.hooks import has_user_hooks
 from perturbprop.engine.loading import load_model
 from perturbprop.engine.model import Model
 from perturbprop.inputs.pairs import PairBuilder, Pairs
 from perturbprop.inputs.perturbations import make_pairs, windows
-from perturbprop.results.conclusions import ATTACK, CONTROL, GROUP_SIZE
+from perturbprop.results.conclusions import ATTACK, CONTROL, GROUP_SIZE, LEVELS
 from perturbprop.results.table import matching
-from perturbprop.study.plan import LEVELS, Task, Unit
+from perturbprop.study.plan import Task, Unit
 from perturbprop.study.settings import Study
 
 Tables = dict[str, pd.DataFrame]
@@ -179,14 +179,7 @@ def _attack(model: Model, task: Task) -> dict[Unit, Tables]:
     strategy = make_strategy(model, **options, precision=None)
     window = settings["max_tokens"], settings["protocol"]
     attack, control = make_attacks(
-        model,
-        list(task.columns["clean"]),
-        unit.rate or 0,
-        settings["seed"],
-        strategy,
-        *window,
-        False,
-        unit.start,
+        model, list(task.columns["clean"]), unit.rate or 0, settings["seed"], strategy, *window, False, unit.start
     )
     tables = _pair_tables(model, attack, control) | {"hotflip_steps": _labelled(attack.steps, model, attack)}
     if attack:

@@ -70,8 +70,7 @@ def check_against_oracle(model, hf, pairs, tolerance, steps=5):
 
 @pytest.mark.parametrize("protocol", ["aligned", "paper"])
 @pytest.mark.parametrize(
-    ("kind", "engine"),
-    [*((k, e) for k in FUSED for e in ("fused", "hooks")), *((k, "auto") for k in HOOKS_ONLY)],
+    ("kind", "engine"), [*((k, e) for k in FUSED for e in ("fused", "hooks")), *((k, "auto") for k in HOOKS_ONLY)]
 )
 def test_tiny_models_match_hugging_face(texts, kind, engine, protocol):
     bridge, hf = tiny(kind)
@@ -129,11 +128,7 @@ def test_ragged_batches_and_shared_clean_passes_give_the_results_of_single_passa
 def test_awkward_passages_never_make_a_mean_missing(model, texts):
     with pytest.warns(UserWarning, match="1 of 7"):
         pairs = pp.perturb(
-            model,
-            ["", "a", "😀 привет", "<|endoftext|>", texts[0], texts[0], texts[1]],
-            "char",
-            0.1,
-            max_tokens=40,
+            model, ["", "a", "😀 привет", "<|endoftext|>", texts[0], texts[0], texts[1]], "char", 0.1, max_tokens=40
         )
     result = pp.compare(model, pairs, generate=2)
     assert result.summary()["mean"].notna().all()
@@ -176,9 +171,6 @@ def test_cache_matches_transformer_lens(texts, kind):
         for name in cache:
             torch.testing.assert_close(cache[name], expected[name], atol=1e-4, rtol=1e-4, msg=name)
     clean, _ = pp.cache(bridge, pair, names=["pattern", "post"])
-    assert (len(clean), clean["pattern", 1].shape) == (
-        6,
-        (1, 4, len(pair.clean_tokens), len(pair.clean_tokens)),
-    )
+    assert (len(clean), clean["pattern", 1].shape) == (6, (1, 4, len(pair.clean_tokens), len(pair.clean_tokens)))
     with pytest.raises(pp.InputError, match="no activation 'patern'"):
         pp.cache(bridge, pair, names="patern")

@@ -104,10 +104,7 @@ def test_nll_matches_transformer_lens(texts, kind):
     clean, perturbed = (tokens[None] for tokens in pairs[0].tokens)
     with torch.no_grad():
         theirs = get_act_patch_attn_head_out_all_pos(
-            bridge,
-            perturbed,
-            bridge.run_with_cache(clean)[1],
-            lambda logits: bridge.loss_fn(logits, perturbed),
+            bridge, perturbed, bridge.run_with_cache(clean)[1], lambda logits: bridge.loss_fn(logits, perturbed)
         )
     np.testing.assert_allclose(pp.patch(bridge, pairs, "nll").frame["patched"], theirs.flatten(), atol=1e-4)
 
@@ -168,10 +165,7 @@ def test_position_selection(model, texts, positions):
 def test_by_position(texts, kind):
     bridge, hf = tiny(kind)
     pairs = pp.perturb(bridge, texts[:1], "typo", 0.1, max_tokens=14)
-    pair, frame = (
-        pairs[0],
-        pp.patch(bridge, pairs, component=["residual", "head"], heads=1, by_position=True).frame,
-    )
+    pair, frame = (pairs[0], pp.patch(bridge, pairs, component=["residual", "head"], heads=1, by_position=True).frame)
     assert len(frame) == 6 * len(pair.alignment)
     for row in frame.itertuples():
         rows = pair.alignment[pair.alignment[:, 0] == row.position]
@@ -202,10 +196,7 @@ def test_the_last_position_is_patchable_for_logit_diff_without_changing_other_me
 )
 def test_attribution_is_the_slope_of_a_small_patch(texts, kind, engine, direction):
     model, hf = pp.load_model(tiny(kind)[0], engine=engine), tiny_hf(kind).double()
-    pairs, into = (
-        pp.perturb(model, texts[:1], "typo", 0.1, max_tokens=15),
-        int(direction == "clean_to_perturbed"),
-    )
+    pairs, into = (pp.perturb(model, texts[:1], "typo", 0.1, max_tokens=15), int(direction == "clean_to_perturbed"))
     pair, metrics = pairs[0], ["clean_nll", pp.LogitDiff(7, 9), peak, *["kl"] * into]
     with torch.inference_mode():
         frame = pp.patch(
@@ -232,9 +223,7 @@ def test_screening_verifies_the_top_and_a_few_others(model, texts):
     exact, estimated, screened = (pp.patch(model, pairs, method=m, top=3) for m in ("exact", "attribution", "screened"))
     verified = screened.frame["exact"]
     np.testing.assert_allclose(
-        screened.frame["patched"],
-        np.where(verified, exact.frame["patched"], estimated.frame["patched"]),
-        atol=1e-5,
+        screened.frame["patched"], np.where(verified, exact.frame["patched"], estimated.frame["patched"]), atol=1e-5
     )
     top = estimated.summary().set_index(["layer", "head"])["effect"].abs().nlargest(3).index
     assert set(map(tuple, screened.select(screened="top").frame[["layer", "head"]].to_numpy())) == set(top)

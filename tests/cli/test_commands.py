@@ -27,22 +27,15 @@ def cli(capsys, tmp_path, monkeypatch):
 
 def test_help_imports_nothing_heavy():
     trace = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "perturbprop", "run", "--help"],
-        capture_output=True,
-        text=True,
+        [sys.executable, "-X", "importtime", "-m", "perturbprop", "run", "--help"], capture_output=True, text=True
     )
     assert "--perturbation" in trace.stdout
-    assert not {line.split("|")[-1].strip() for line in trace.stderr.splitlines()} & {
-        "torch",
-        "pandas",
-        "numpy",
-    }
+    assert not {line.split("|")[-1].strip() for line in trace.stderr.splitlines()} & {"torch", "pandas", "numpy"}
 
 
 def test_run_then_report_without_a_model(cli, model_folder, tmp_path, monkeypatch):
     status, out, _ = cli(
-        "run --n 3 --perturbation typo --perturbation synonym --rate 0.3 --max-tokens 24 --out d --model",
-        model_folder,
+        "run --n 3 --perturbation typo --perturbation synonym --rate 0.3 --max-tokens 24 --out d --model", model_folder
     )
     assert (status, "Predictions move most" in out) == (0, True)
     for table in ("behavior", "geometry", "dimension", "attention", "patching", "pairs"):
@@ -145,10 +138,7 @@ def test_a_missing_network(tmp_path):
         closed.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(tmp_path)}
         done = subprocess.run(
-            [sys.executable, "-m", "perturbprop", "heads"],
-            env=os.environ | hub,
-            capture_output=True,
-            text=True,
+            [sys.executable, "-m", "perturbprop", "heads"], env=os.environ | hub, capture_output=True, text=True
         )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert "check the name and the network" in done.stderr

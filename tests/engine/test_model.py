@@ -195,11 +195,7 @@ def test_loading_errors_name_the_remedy(tmp_path, model_folder):
     (tmp_path / "remote").mkdir()
     (tmp_path / "remote" / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
     (tmp_path / "remote" / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    for source, message in (
-        ("bert", "encoder model"),
-        ("remote", "trust_remote_code"),
-        ("absent", "give a Hub name"),
-    ):
+    for source, message in (("bert", "encoder model"), ("remote", "trust_remote_code"), ("absent", "give a Hub name")):
         with pytest.raises(pp.InputError, match=message):
             pp.load_model(tmp_path / source)
     assert not (tmp_path / "ran").exists()

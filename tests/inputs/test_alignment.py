@@ -12,11 +12,7 @@ from perturbprop.inputs.alignment import diff
     ("clean", "perturbed", "expected"),
     [
         ("The cat sat down", "The dog sat down", [(0, 0), (1, 1), (2, 2), (3, 3), (4, 4)]),
-        (
-            "I saw Ann, then left",
-            "I saw Anna, then left",
-            [(0, 0), (1, 1), (2, 2), (3, 3), (4, 4), (5, 5), (6, 6)],
-        ),
+        ("I saw Ann, then left", "I saw Anna, then left", [(0, 0), (1, 1), (2, 2), (3, 3), (4, 4), (5, 5), (6, 6)]),
         # " qu" "kc" "k" for " quick"
         ("The quick fox", "The qukck fox", [(0, 0), (1, 1), (2, 4), (3, 5)]),
         ("The cat sat", "The big black cat sat", [(0, 0), (1, 1), (2, 4), (3, 5)]),

@@ -145,11 +145,7 @@ def test_another_tokenizer_is_refused_until_retokenized(model, texts):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [
-        ({"rate": 30}, "use 0.3"),
-        ({"kind": "typos"}, "Did you mean 'typo'"),
-        ({"protocol": "x"}, "aligned, paper"),
-    ],
+    [({"rate": 30}, "use 0.3"), ({"kind": "typos"}, "Did you mean 'typo'"), ({"protocol": "x"}, "aligned, paper")],
 )
 def test_bad_settings(model, options, message):
     with pytest.raises(pp.InputError, match=message):

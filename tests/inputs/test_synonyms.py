@@ -13,13 +13,7 @@ DATA = files("perturbprop.inputs") / "data"
 
 @pytest.mark.parametrize(
     ("word", "synonym"),
-    [
-        ("he", "helium"),
-        ("cars", "automobile"),
-        ("bought", "purchase"),
-        ("geese", "goose"),
-        ("john", "toilet"),
-    ],
+    [("he", "helium"), ("cars", "automobile"), ("bought", "purchase"), ("geese", "goose"), ("john", "toilet")],
 )
 def test_plain_look_up_covers_every_sense_and_does_not_inflect(word, synonym):
     assert synonym in all_synonyms(word)

@@ -131,10 +131,7 @@ def test_objects_give_the_same_pairs(source):
 
 
 def test_pairs_columns_can_be_named():
-    assert load_pairs({"x": ["a"], "y": ["b"]}, clean="y", perturbed="x") == {
-        "clean": ["b"],
-        "perturbed": ["a"],
-    }
+    assert load_pairs({"x": ["a"], "y": ["b"]}, clean="y", perturbed="x") == {"clean": ["b"], "perturbed": ["a"]}
 
 
 @pytest.mark.parametrize(

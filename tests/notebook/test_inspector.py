@@ -65,8 +65,7 @@ def test_tokens_stay_text_and_keep_their_own_rows(gpt2, model, page, tmp_path):
     inspection = pp.inspect_head(gpt2, pair, 4, 11, scores=scores)
     figure = inspection.plot().update_yaxes(tickmode="linear")
     (tmp_path / "page.html").write_text(
-        f"<meta charset=utf-8>{inspection.facts_html()}{pair._repr_html_()}{figure.to_html(full_html=False)}",
-        "utf-8",
+        f"<meta charset=utf-8>{inspection.facts_html()}{pair._repr_html_()}{figure.to_html(full_html=False)}", "utf-8"
     )
     page.goto((tmp_path / "page.html").as_uri())
     page.wait_for_selector(".ytick text")

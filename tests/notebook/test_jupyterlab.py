@@ -43,8 +43,7 @@ def open_and_run(page, lab, folder, code):
     )
     page.goto(f"{lab[0]}lab/tree/a.ipynb?token={lab[1]}")
     page.wait_for_function(
-        "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'",
-        timeout=90_000,
+        "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'", timeout=90_000
     )
     page.evaluate("void window.jupyterapp.commands.execute('notebook:run-all-cells')")
     page.wait_for_selector(".js-plotly-plot .hm image", timeout=180_000)

@@ -39,23 +39,9 @@ def sweep(gaps, effects, direction="clean_to_perturbed"):
         {"model": "m", "perturbation": "p", "rate": 0.3, "metric": "kl", "exact": True},
     )
     patched = 1 + gaps - effects if direction == "clean_to_perturbed" else 1 + np.array(effects)
-    cell = {
-        "component": "head",
-        "layer": 0,
-        "head": 0,
-        "position": np.nan,
-        "direction": direction,
-        "noise": 1e-3,
-    }
+    cell = {"component": "head", "layer": 0, "head": 0, "position": np.nan, "direction": direction, "noise": 1e-3}
     frame = pd.DataFrame(
-        {
-            "sample": range(len(gaps)),
-            "clean": 1.0,
-            "perturbed": 1 + gaps,
-            "patched": patched,
-            **labels,
-            **cell,
-        }
+        {"sample": range(len(gaps)), "clean": 1.0, "perturbed": 1 + gaps, "patched": patched, **labels, **cell}
     )
     return Patching(frame, {}).summary().iloc[0]
 
@@ -76,8 +62,7 @@ def test_recovery_interval_matches_a_resampled_ratio():
 
 
 @pytest.mark.parametrize(
-    ("gaps", "reason"),
-    [([1e-4, 2e-4], "near the engine's error"), ([1, -1] * 4 + [0.1], "not distinguishable")],
+    ("gaps", "reason"), [([1e-4, 2e-4], "near the engine's error"), ([1, -1] * 4 + [0.1], "not distinguishable")]
 )
 def test_a_gap_too_small_to_divide_by(gaps, reason):
     row = sweep(gaps, np.full(len(gaps), 0.5))
@@ -99,10 +84,7 @@ def test_head_statistics_match_scipy(study):
         .set_index(["response", "score", "scope"])
         .sort_index()
     )
-    for response, values in (
-        ("entropy_delta", deltas.mean()),
-        ("kl_recovery", patching.summary()["recovery"]),
-    ):
+    for response, values in (("entropy_delta", deltas.mean()), ("kl_recovery", patching.summary()["recovery"])):
         row = found.loc[response, "induction", "overall"]
         assert row["spearman"] == pytest.approx(
             scipy.stats.spearmanr(study.head_scores.frame["induction"], values).statistic
@@ -120,11 +102,7 @@ def planted(means, model="m"):
         )
         geometry.append(pd.DataFrame(labels | {"layer": 0, "cka": rng.normal(cka, 0.01, 32)}))
     return Comparison(
-        {
-            "behavior": pd.concat(behavior, ignore_index=True),
-            "geometry": pd.concat(geometry, ignore_index=True),
-        },
-        {},
+        {"behavior": pd.concat(behavior, ignore_index=True), "geometry": pd.concat(geometry, ignore_index=True)}, {}
     )
 
 

@@ -193,11 +193,7 @@ def test_excluded_passages_are_stored_with_their_reason(model, texts, tmp_path):
 
 @pytest.mark.parametrize(
     "sweep",
-    [
-        {"ablation": "mean"},
-        {"method": "screened", "top": 2},
-        {"component": ["head", "mlp"], "by_position": True},
-    ],
+    [{"ablation": "mean"}, {"method": "screened", "top": 2}, {"component": ["head", "mlp"], "by_position": True}],
 )
 def test_sweeps_that_need_all_passages_match_one_call(model, texts, tmp_path, sweep):
     results = cheap(model, analyses="patching", max_tokens=8, patching=sweep).run(tmp_path)

@@ -26,10 +26,7 @@ def compare_attack(model: Any, attack: Pairs, control: Pairs, *, progress: bool 
     controls = {pair.sample: pair.clean_text for pair in control}
     if any(controls.get(pair.sample, pair.clean_text) != pair.clean_text for pair in attack):
         raise InputError("The attack and the control have different clean texts: pass both results of one hotflip.")
-    conditions = [
-        replace(attack, perturbation=ATTACK),
-        replace(control, perturbation=CONTROL, rate=attack.rate),
-    ]
+    conditions = [replace(attack, perturbation=ATTACK), replace(control, perturbation=CONTROL, rate=attack.rate)]
     result = compare(model, conditions, levels=["behavior", "geometry"], generate=0, progress=progress)
     return AttackComparison.of(result)
 

@@ -14,7 +14,8 @@ from perturbprop.analyses.behavior import divergence
 from perturbprop.engine.activations import Run
 from perturbprop.engine.readout import Prediction
 from perturbprop.errors import InputError, check_choice
-from perturbprop.inputs.pairs import Pair, Pairs
+from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pairs import Pairs
 from perturbprop.inputs.vocabulary import Vocabulary
 
 Scores = Float[Tensor, "*variant"]
@@ -110,7 +111,7 @@ class LogitDiff(Metric):
     name, reads_end = "logit_diff", True
 
     def __init__(self, correct: Any, incorrect: Any) -> None:
-        self.correct, self.incorrect = _as_list(correct), _as_list(incorrect)
+        self.correct, self.incorrect = as_list(correct), as_list(incorrect)
         self._ids: dict[int, tuple[int, int]] = {}
 
     def positions(self, pair: Pair, side: int) -> Int[Tensor, " read"]:
@@ -133,9 +134,10 @@ class LogitDiff(Metric):
         return (correct - incorrect)[..., 0]
 
 
-def _as_list(answers: Any) -> list[Any]:
-    answers = answers.tolist() if hasattr(answers, "tolist") else answers
-    return [answers] if isinstance(answers, str | Integral) else list(answers)
+def as_list(given: Any) -> list[Any]:
+    """One name or number, or any sequence, array or tensor of them."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    return [given] if isinstance(given, str | Integral) else list(given)
 
 
 def _token_id(answer: Any, vocabulary: Vocabulary) -> int:

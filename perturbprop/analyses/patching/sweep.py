@@ -1,6 +1,6 @@
-"""`patch`: sweeps over components, exact, estimated or screened."""
+"""What every sweep shares: the cells, checked settings, one trial per pair, and the rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -10,97 +10,31 @@ import pandas as pd
 import torch
 
 from perturbprop.analyses.behavior import NOTHING_COMPARED
-from perturbprop.analyses.patching.metrics import AnyMetric, Metric, resolve_metrics
+from perturbprop.analyses.patching.metrics import AnyMetric, Metric, as_list, resolve_metrics
 from perturbprop.analyses.patching.trial import SITES, Cell, Intervention, Trial, Values, ends_aligned
 from perturbprop.analyses.rows import Block, block, to_frame
 from perturbprop.engine.base import Engine
-from perturbprop.engine.model import PRECISIONS, Model, as_model
+from perturbprop.engine.model import PRECISIONS, Model
 from perturbprop.errors import InputError, check_choice, check_count, check_index
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.progress import progress_bar
-from perturbprop.results.patching import DIRECTIONS, Patching
+from perturbprop.results.patching import DIRECTIONS
 
-METHODS = ("exact", "attribution", "screened")
-SPOT_CHECKS = 4
 # The engines' error in a metric, in nats or logits, by the model's dtype. A smaller gap is not divided by.
 _NOISE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FLOAT32_NOISE = 1e-3
 
 
-def patch(
-    model: Any,
-    pairs: Pairs,
-    metric: Any = "kl",
-    *,
-    component: str | Sequence[str] = "head",
-    method: str = "exact",
-    layers: int | Sequence[int] | None = None,
-    heads: int | Sequence[int] | Sequence[tuple[int, int]] | None = None,
-    positions: str | int | Sequence[int] = "all",
-    by_position: bool = False,
-    direction: str = "clean_to_perturbed",
-    ablation: str | None = None,
-    mean_over: Pairs | None = None,
-    top: int = 20,
-    generate: int = 32,
-    precision: str | None = None,
-    progress: bool = True,
-) -> Patching:
-    """Patch each component in turn, through the alignment, and score the result. See docs/api.md."""
-    model = as_model(model)
-    model.check(pairs)
-    check_choice("method", method, METHODS)
-    check_count("top", top)
-    cells = select_cells(model.n_layers, model.n_heads, component, layers, heads)
-    sweep = Sweep(model, pairs, metric, cells, direction, positions, ablation, mean_over, generate, precision)
-    if method != "exact":
-        _check_gradients(sweep.metrics, direction)
-
-    def cells_of(trial: Trial, chosen: Callable[[Cell], bool] = lambda _: True) -> list[Cell]:
-        places = trial.rows[:, 0].tolist() if by_position else [None]
-        return [one for cell in cells for place in places if chosen(one := cell._replace(position=place))]
-
-    def table(engine: Engine, exact: bool, chosen: Callable[[Cell], bool] = lambda _: True) -> pd.DataFrame:
-        blocks = []
-        for trial in sweep.trials(engine, "patch" if exact else "attribution", progress):
-            own = cells_of(trial, chosen)
-            values = trial.exact([[cell] for cell in own]) if exact else trial.estimate(own)
-            labels = np.array(own, dtype=object).reshape(-1, 4).T
-            blocks.append(sweep.rows(trial, values, **dict(zip(Cell._fields, labels, strict=True)), exact=[exact]))
-        frame = sweep.frame(blocks)
-        return frame.astype({"layer": "int64", "head": _integer_type(cells), "position": "Int64"})
-
-    with model.session() as engine:
-        if method == "exact":
-            engine.expect_heavy_use()
-        frame = table(engine, exact=method == "exact")
-        if frame.empty:
-            raise InputError(f"No pair has an aligned position among positions={positions!r}: see pair.alignment.")
-        if method == "screened":
-            roles = _screen(frame, top, direction)
-            frame = _merge_verified(frame, table(engine, True, roles.__contains__), roles)
-    return Patching(frame, {**sweep.describe(engine), "method": method})
-
-
-def _integer_type(cells: Sequence[Cell]) -> str:
-    return "int64" if all(cell.head is not None for cell in cells) else "Int64"
-
-
-def _listed(given: Any) -> list[Any]:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    return [given] if isinstance(given, str | Integral) else list(given)
-
-
 def select_cells(n_layers: int, n_heads: int, component: Any, layers: Any, heads: Any) -> list[Cell]:
     """`heads` holds head numbers, taken in every chosen layer, or (layer, head) pairs."""
-    components = _listed(component)
+    components = as_list(component)
     for one in components:
         check_choice("component", one, SITES)
     if heads is not None and "head" not in components:
         raise InputError("heads= selects among heads: use it with component='head'.")
-    layers = list(range(n_layers)) if layers is None else _listed(layers)
+    layers = list(range(n_layers)) if layers is None else as_list(layers)
     chosen: set[tuple[int, ...]] = set()
-    for head in range(n_heads) if heads is None else _listed(heads):
+    for head in range(n_heads) if heads is None else as_list(heads):
         chosen |= {tuple(head)} if isinstance(head, list | tuple) else {(layer, head) for layer in layers}
     for layer in [*layers, *(layer for layer, _ in chosen)]:
         check_index("layer", layer, n_layers)
@@ -115,17 +49,6 @@ def select_cells(n_layers: int, n_heads: int, component: Any, layers: Any, heads
     if not cells:
         raise InputError("The selection is empty: give at least one component, layer and head.")
     return cells
-
-
-def _check_gradients(metrics: Sequence[AnyMetric], direction: str) -> None:
-    for metric in metrics:
-        if not metric.differentiable:
-            raise InputError(f"The metric {metric.name!r} has no gradient: use method='exact', or metric='clean_nll'.")
-        if metric.name == "kl" and direction == "perturbed_to_clean":
-            raise InputError(
-                "The metric 'kl' is at its minimum on the clean run, so its gradient there is zero: "
-                "use method='exact', or metric='clean_nll'."
-            )
 
 
 class Sweep:
@@ -152,7 +75,7 @@ class Sweep:
         if isinstance(positions, str):
             check_choice("positions", positions, ("all", "edited", "untouched"))
         else:
-            positions, longest = _listed(positions), max(len(pair.clean_tokens) for pair in pairs)
+            positions, longest = as_list(positions), max(len(pair.clean_tokens) for pair in pairs)
             if not positions or not all(isinstance(p, Integral) and -longest <= int(p) < longest for p in positions):
                 raise InputError(f"positions={positions!r} must be clean positions from {-longest} to {longest - 1}.")
         self.model, self.pairs, self.direction = model, pairs, direction
@@ -222,28 +145,3 @@ class Sweep:
             "positions": self.plan.positions,
             "excluded": len(self.pairs.excluded),
         }
-
-
-def _cells(frame: pd.DataFrame) -> list[Cell]:
-    columns = frame[list(Cell._fields)].astype(object)
-    return [Cell(*row) for row in columns.where(columns.notna(), None).to_numpy().tolist()]
-
-
-def _screen(estimates: pd.DataFrame, top: int, direction: str) -> dict[Cell, str]:
-    """The cells to verify: each metric's `top` by absolute mean effect, and a few others at random."""
-    unpatched = estimates["perturbed" if direction == "clean_to_perturbed" else "clean"]
-    effects = estimates.assign(effect=estimates["patched"] - unpatched)
-    means = effects.groupby(["metric", *Cell._fields], dropna=False)["effect"].mean().abs().reset_index()
-    best = means.sort_values("effect", ascending=False, kind="stable").groupby("metric").head(top)
-    roles = dict.fromkeys(_cells(best), "top")
-    others = [cell for cell in dict.fromkeys(_cells(means)) if cell not in roles]
-    return roles | {others[i]: "random" for i in np.random.default_rng(0).permutation(len(others))[:SPOT_CHECKS]}
-
-
-def _merge_verified(estimates: pd.DataFrame, verified: pd.DataFrame, roles: dict[Cell, str]) -> pd.DataFrame:
-    """Both tables list their cells in one order, so the verified rows drop into place."""
-    frame = estimates.assign(estimate=estimates["patched"], screened=[roles.get(c, "") for c in _cells(estimates)])
-    frame["exact"] = frame["screened"] != ""
-    for column in ("clean", "perturbed", "patched"):
-        frame.loc[frame["exact"], column] = verified[column].to_numpy()
-    return frame

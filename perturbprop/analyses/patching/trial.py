@@ -17,7 +17,7 @@ from perturbprop.engine.activations import Patch, Run, Variant, hook_name
 from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
 from perturbprop.errors import InputError
-from perturbprop.inputs.pairs import Pair
+from perturbprop.inputs.pair import Pair
 
 SITES = {"head": "z", "attention": "attn_out", "mlp": "mlp_out", "residual": "resid_post"}
 Values = Float[np.ndarray, "trial metric"]
@@ -130,10 +130,7 @@ class Trial:
         starts = {}
         for index, cells in enumerate(trials):
             if variant := self.variant(cells):
-                starts[index] = (
-                    min(int(patch.positions[0]) for patch in variant),
-                    min(p.layer for p in variant),
-                )
+                starts[index] = (min(int(patch.positions[0]) for patch in variant), min(p.layer for p in variant))
         # Neighbours in this order share their first position and layer, below which a batch does no work.
         order = sorted(starts, key=starts.__getitem__)
         if not order:

@@ -14,12 +14,7 @@ from perturbprop.results.figures.style import colour_of, facets, panels, plain, 
 def _band(figure: go.Figure, place: dict[str, int], x: Any, low: Any, high: Any, colour: str, name: str) -> None:
     known = np.isfinite(np.asarray(low, float))
     x, low, high = (np.asarray(values)[known] for values in (x, low, high))
-    outline = {
-        "x": np.r_[x, x[::-1]],
-        "y": np.r_[low, high[::-1]],
-        "fill": "toself",
-        "fillcolor": style.faded(colour),
-    }
+    outline = {"x": np.r_[x, x[::-1]], "y": np.r_[low, high[::-1]], "fill": "toself", "fillcolor": style.faded(colour)}
     figure.add_scatter(**outline, mode="none", legendgroup=name, showlegend=False, hoverinfo="skip", **place)
 
 
@@ -97,16 +92,7 @@ def by_layer(summary: pd.DataFrame, floor: pd.DataFrame | None = None) -> go.Fig
             _curve(figure, place, rows["layer"], rows, plain(kind), colour_of(kind))
             if floors:
                 rows = floors[title][floors[title]["perturbation"] == kind]
-                _curve(
-                    figure,
-                    place,
-                    rows["layer"],
-                    rows,
-                    "floor (unrelated text)",
-                    colour_of(kind),
-                    "dot",
-                    band=False,
-                )
+                _curve(figure, place, rows["layer"], rows, "floor (unrelated text)", colour_of(kind), "dot", band=False)
                 figure.data[-1].legendrank = 2000
         _name_axes(figure, place, "Layer", title_of(summary["metric"].iloc[0]) if place["col"] == 1 else "")
     return _one_scale(figure)
@@ -135,16 +121,7 @@ def causal(summary: pd.DataFrame, score: str) -> go.Figure:
     figure, places = panels(titles, titled(f"Top heads by {plain(score)} score", heading), height=280)
     for rows, place in zip(frames.values(), places, strict=True):
         null = rows.assign(ci_low=rows["null_low"], ci_high=rows["null_high"])
-        _curve(
-            figure,
-            place,
-            rows["k"],
-            null,
-            "random, same layers (95% of sets)",
-            "#777777",
-            "dash",
-            "null_mean",
-        )
+        _curve(figure, place, rows["k"], null, "random, same layers (95% of sets)", "#777777", "dash", "null_mean")
         kind = rows["perturbation"].iloc[0]
         _curve(figure, place, rows["k"], rows, f"top heads, {plain(kind)}", colour_of(kind), value="recovery")
         _name_axes(figure, place, "Heads patched together (count)", title_of("recovery"))

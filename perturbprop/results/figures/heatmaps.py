@@ -12,10 +12,7 @@ from perturbprop.errors import InputError
 from perturbprop.results.figures import style
 from perturbprop.results.figures.style import plain, titled
 
-_MARKS = {
-    "significant": ("circle", "significant (5% false discovery)"),
-    "estimated": ("line-ne", "estimated"),
-}
+_MARKS = {"significant": ("circle", "significant (5% false discovery)"), "estimated": ("line-ne", "estimated")}
 
 
 def as_matrix(values: Any) -> Float[np.ndarray, "layer head"]:
@@ -85,13 +82,7 @@ def signatures(summary: pd.DataFrame) -> go.Figure:
 def rank_agreement(table: pd.DataFrame) -> go.Figure:
     heading, frames = style.facets(table, ["model"])
     return grids(
-        frames,
-        "spearman",
-        heading,
-        "Spearman over conditions",
-        True,
-        dict.fromkeys(frames, "other"),
-        "metric",
+        frames, "spearman", heading, "Spearman over conditions", True, dict.fromkeys(frames, "other"), "metric"
     )
 
 
@@ -112,11 +103,7 @@ def grids(
     columns = 1 if widest > 40 else 2 if widest > 17 or len(frames) == 4 else 3
     height = max(150, tallest * float(np.clip(300 / tallest, 13, 26)))
     figure, places = style.panels(
-        list(frames),
-        heading,
-        columns,
-        height,
-        **({"shared_yaxes": True, "horizontal_spacing": 0.03} if named else {}),
+        list(frames), heading, columns, height, **({"shared_yaxes": True, "horizontal_spacing": 0.03} if named else {})
     )
     marked: set[str] = set()
     for (name, rows), place in zip(frames.items(), places, strict=True):
@@ -126,8 +113,7 @@ def grids(
         for mark, chosen in (("estimated", estimated), ("significant", rows.get("significant"))):
             if chosen is not None and chosen.any():
                 figure.add_trace(
-                    _marks(mark, x[chosen.to_numpy(bool)], y[chosen.to_numpy(bool)], mark not in marked),
-                    **place,
+                    _marks(mark, x[chosen.to_numpy(bool)], y[chosen.to_numpy(bool)], mark not in marked), **place
                 )
                 marked.add(mark)
         figure.update_xaxes(x_axis, **place)
@@ -199,10 +185,7 @@ def _heatmap(rows: pd.DataFrame, value: str, keys: Sequence[str], y: np.ndarray,
 
 def _hover(row: Mapping[str, Any], value: str, keys: Sequence[str]) -> str:
     number = row.get("mean", row[value])
-    lines = [
-        ", ".join(f"{key} {plain(row[key])}" for key in keys),
-        "missing" if pd.isna(number) else f"{number:.3g}",
-    ]
+    lines = [", ".join(f"{key} {plain(row[key])}" for key in keys), "missing" if pd.isna(number) else f"{number:.3g}"]
     if not pd.isna(row.get("ci_low")):
         lines[1] += f" [{row['ci_low']:.3g}, {row['ci_high']:.3g}]"
     notes = [
@@ -223,12 +206,5 @@ def _marks(kind: str, x: np.ndarray, y: np.ndarray, in_legend: bool) -> go.Scatt
         "line": {"width": 0.7, "color": "white" if dot else "#777"},
     }
     return go.Scatter(
-        x=x,
-        y=y,
-        mode="markers",
-        marker=marker,
-        name=name,
-        legendgroup=kind,
-        showlegend=in_legend,
-        hoverinfo="skip",
+        x=x, y=y, mode="markers", marker=marker, name=name, legendgroup=kind, showlegend=in_legend, hoverinfo="skip"
     )

@@ -105,19 +105,12 @@ def empty_figure() -> go.Figure:
 
 
 def fill(
-    figure: go.Figure,
-    title: str,
-    tokens: pd.DataFrame,
-    patterns: Float[np.ndarray, "side query key"],
-    relabel: bool,
+    figure: go.Figure, title: str, tokens: pd.DataFrame, patterns: Float[np.ndarray, "side query key"], relabel: bool
 ) -> go.Figure:
     figure.layout.title.text = plain(title)
     for trace, values in zip(figure.data, (*patterns, patterns[1] - patterns[0]), strict=False):
         trace.z = values
-    figure.data[3].y, figure.data[4].y = (
-        tokens["entropy_clean"].to_numpy(),
-        tokens["entropy_perturbed"].to_numpy(),
-    )
+    figure.data[3].y, figure.data[4].y = (tokens["entropy_clean"].to_numpy(), tokens["entropy_perturbed"].to_numpy())
     if relabel:
         _label(figure, tokens)
     return figure

@@ -23,13 +23,7 @@ def token_axis(labels: Sequence[str], most: int) -> dict[str, Any]:
     """Ticks for at most `most` tokens, evenly spaced; hovering shows the others."""
     shown = list(range(0, len(labels), -(-len(labels) // most)))
     texts = [plain(style.shortened(labels[i])) for i in shown]
-    return {
-        "tickvals": shown,
-        "ticktext": texts,
-        "tickfont": {"size": 10},
-        "showgrid": False,
-        "zeroline": False,
-    }
+    return {"tickvals": shown, "ticktext": texts, "tickfont": {"size": 10}, "showgrid": False, "zeroline": False}
 
 
 def by_distance(summary: pd.DataFrame) -> go.Figure:

@@ -1,0 +1,89 @@
+"""`patch`: one component at a time, exact, estimated or screened."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from perturbprop.analyses.patching.metrics import AnyMetric
+from perturbprop.analyses.patching.screening import merge_verified, screen
+from perturbprop.analyses.patching.sweep import Sweep, select_cells
+from perturbprop.analyses.patching.trial import Cell, Trial
+from perturbprop.engine.base import Engine
+from perturbprop.engine.model import as_model
+from perturbprop.errors import InputError, check_choice, check_count
+from perturbprop.inputs.pairs import Pairs
+from perturbprop.results.patching import Patching
+
+METHODS = ("exact", "attribution", "screened")
+
+
+def patch(
+    model: Any,
+    pairs: Pairs,
+    metric: Any = "kl",
+    *,
+    component: str | Sequence[str] = "head",
+    method: str = "exact",
+    layers: int | Sequence[int] | None = None,
+    heads: int | Sequence[int] | Sequence[tuple[int, int]] | None = None,
+    positions: str | int | Sequence[int] = "all",
+    by_position: bool = False,
+    direction: str = "clean_to_perturbed",
+    ablation: str | None = None,
+    mean_over: Pairs | None = None,
+    top: int = 20,
+    generate: int = 32,
+    precision: str | None = None,
+    progress: bool = True,
+) -> Patching:
+    """Patch each component in turn, through the alignment, and score the result. See docs/api.md."""
+    model = as_model(model)
+    model.check(pairs)
+    check_choice("method", method, METHODS)
+    check_count("top", top)
+    cells = select_cells(model.n_layers, model.n_heads, component, layers, heads)
+    sweep = Sweep(model, pairs, metric, cells, direction, positions, ablation, mean_over, generate, precision)
+    if method != "exact":
+        _check_gradients(sweep.metrics, direction)
+
+    def cells_of(trial: Trial, chosen: Callable[[Cell], bool] = lambda _: True) -> list[Cell]:
+        places = trial.rows[:, 0].tolist() if by_position else [None]
+        return [one for cell in cells for place in places if chosen(one := cell._replace(position=place))]
+
+    def table(engine: Engine, exact: bool, chosen: Callable[[Cell], bool] = lambda _: True) -> pd.DataFrame:
+        blocks = []
+        for trial in sweep.trials(engine, "patch" if exact else "attribution", progress):
+            own = cells_of(trial, chosen)
+            values = trial.exact([[cell] for cell in own]) if exact else trial.estimate(own)
+            labels = np.array(own, dtype=object).reshape(-1, 4).T
+            blocks.append(sweep.rows(trial, values, **dict(zip(Cell._fields, labels, strict=True)), exact=[exact]))
+        frame = sweep.frame(blocks)
+        return frame.astype({"layer": "int64", "head": _integer_type(cells), "position": "Int64"})
+
+    with model.session() as engine:
+        if method == "exact":
+            engine.expect_heavy_use()
+        frame = table(engine, exact=method == "exact")
+        if frame.empty:
+            raise InputError(f"No pair has an aligned position among positions={positions!r}: see pair.alignment.")
+        if method == "screened":
+            roles = screen(frame, top, direction)
+            frame = merge_verified(frame, table(engine, True, roles.__contains__), roles)
+    return Patching(frame, {**sweep.describe(engine), "method": method})
+
+
+def _integer_type(cells: Sequence[Cell]) -> str:
+    return "int64" if all(cell.head is not None for cell in cells) else "Int64"
+
+
+def _check_gradients(metrics: Sequence[AnyMetric], direction: str) -> None:
+    for metric in metrics:
+        if not metric.differentiable:
+            raise InputError(f"The metric {metric.name!r} has no gradient: use method='exact', or metric='clean_nll'.")
+        if metric.name == "kl" and direction == "perturbed_to_clean":
+            raise InputError(
+                "The metric 'kl' is at its minimum on the clean run, so its gradient there is zero: "
+                "use method='exact', or metric='clean_nll'."
+            )
