@@ -40,14 +40,16 @@ def diff_html(record: Mapping[str, Any]) -> str:
     rows = []
     for (side, colour), kept in zip(_COLOURS.items(), unchanged_positions(record), strict=True):
         marked = f";background:{colour};text-decoration:underline"
-        tokens = "".join(
-            f'<bdi title="position {position}" style="border-right:1px solid #8884'
-            f'{"" if position in kept else marked}">{as_html(label)}</bdi>'
-            for position, label in enumerate(record[f"{side}_labels"])
-        )
+        tokens, changed = [], False
+        for position, label in enumerate(record[f"{side}_labels"]):
+            changed |= position not in kept
+            if label:  # otherwise the token is part of a character that a later one ends
+                style = f"border-right:1px solid #8884{marked if changed else ''}"
+                tokens.append(f'<span title="position {position}" style="{style}">{as_html(label)}</span>')
+                changed = False
         rows.append(
             f'<div style="opacity:.7">{side}</div><div style="white-space:pre-wrap;overflow-wrap:anywhere;'
-            f'font-family:monospace;line-height:1.6">{tokens}</div>'
+            f'font-family:monospace;line-height:1.6">{"".join(tokens)}</div>'
         )
     layout = "display:grid;grid-template-columns:auto 1fr;gap:.5em 1em;font-size:13px"
     return f'<div class="pp-diff tex2jax_ignore mathjax_ignore" style="{layout}">{"".join(rows)}</div>'

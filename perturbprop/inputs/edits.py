@@ -145,11 +145,10 @@ def synonym(text: str, noise: Noise) -> Edited:
         options = look_up(core.lower()) if core and not (name and look_up is common_synonyms) else ()
         if isinstance(options, str):
             raise InputError(f"The synonym function must return a list of words, not the string {options!r}.")
-        if options:
+        if options := sorted(options or ()):  # a set's order depends on PYTHONHASHSEED
             any_found = True
             if not enough:
-                # A set's order depends on PYTHONHASHSEED.
-                new[place] = before + _cased_like(core, sorted(options)[int(draw * len(options))]) + after
+                new[place] = before + _cased_like(core, options[int(draw * len(options))]) + after
     if not any_found:
         raise CannotAct("synonym cannot act, as no word has a synonym")
     return _with_words(parts, new)

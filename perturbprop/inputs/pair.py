@@ -1,6 +1,5 @@
 """One clean and one perturbed token sequence, with the edits between them and their alignment."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -47,17 +46,18 @@ class Pair:
 
     @property
     def edits(self) -> list[Edit]:
-        old: Sequence[str] = self.clean_labels if self.unit == "token" else self.clean_text
-        new: Sequence[str] = self.perturbed_labels if self.unit == "token" else self.perturbed_text
-        return [Edit(a, b, "".join(old[a:b]), "".join(new[c:d])) for a, b, c, d in self.spans.tolist()]
+        if self.unit == "character":
+            return [Edit(a, b, self.clean_text[a:b], self.perturbed_text[c:d]) for a, b, c, d in self.spans.tolist()]
+        label, (old, new) = self.vocabulary.label, (side.tolist() for side in self.tokens)
+        return [Edit(a, b, label(old[a:b]), label(new[c:d])) for a, b, c, d in self.spans.tolist()]
 
     @property
     def clean_labels(self) -> list[str]:
-        return self.vocabulary.labels(self.clean_tokens.tolist())
+        return self.vocabulary.pieces(self.clean_tokens.tolist())
 
     @property
     def perturbed_labels(self) -> list[str]:
-        return self.vocabulary.labels(self.perturbed_tokens.tolist())
+        return self.vocabulary.pieces(self.perturbed_tokens.tolist())
 
     def span_labels(self, side: int) -> list[str]:
         """For each row of `alignment`, the text that one side, 0 or 1, has read since the row before."""

@@ -1,5 +1,6 @@
 """What the project needs of a model's tokenizer, with users' text kept as text."""
 
+import codecs
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -104,6 +105,11 @@ class Vocabulary:
 
     def labels(self, ids: Iterable[int]) -> list[str]:
         return [self.label([token]) for token in ids]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """A sequence's text, cut at its tokens. A character that is split goes whole to the token that ends it."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")
+        return [decoder.decode(self.token_bytes(token), final=n == len(ids)) for n, token in enumerate(ids, 1)]
 
 
 _VOCABULARIES: WeakKeyDictionary[Any, Vocabulary] = WeakKeyDictionary()

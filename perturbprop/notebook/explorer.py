@@ -8,7 +8,7 @@ import ipywidgets as widgets
 from plotly.graph_objects import Figure, FigureWidget, Scatter
 
 from perturbprop.analyses.comparison import compare
-from perturbprop.analyses.patching.sweep import patch
+from perturbprop.analyses.patching.components import patch
 from perturbprop.engine.model import as_model
 from perturbprop.errors import check_index
 from perturbprop.inputs.display import visible

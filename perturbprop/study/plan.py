@@ -89,6 +89,8 @@ class Plan:
 
     def __init__(self, study: Study) -> None:
         self.study, self.own = study, study.pairs is not None
+        if type(study.pairs).__name__ == "Pairs":
+            raise InputError("A study tokenizes for each model: give pairs=[(p.clean_text, p.perturbed_text), ...].")
         self.columns = (
             load_pairs(study.pairs) if self.own else {"clean": load_texts(study.texts, study.n, column=study.column)}
         )

@@ -55,6 +55,8 @@ def run_studies(
             results.write_report()
     if len(errors) == len(models):
         raise next(iter(errors.values()))
+    if results.frames.keys() == {"excluded"}:
+        raise InputError(f"No pair is left: {results.describe_exclusions()}. Use other texts or settings.")
     for name in errors:
         warnings.warn(f"{name} failed, and the other models' results are saved. {results.failures[name]}", stacklevel=3)
     if results.has("excluded"):

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -79,6 +80,13 @@ def test_synonyms_keep_case_punctuation_and_names(model):
     assert not {"He", "Mark", "and"} & changes.keys()
     own = pp.perturb(model, "Big, big dog", "synonym", 1, synonyms=lambda word: {"large"} if word == "big" else set())
     assert own[0].perturbed_text == "Large, large dog"
+
+
+def test_the_diff_shows_split_characters_whole_and_marks_them(model):
+    pair = pp.Pairs.from_texts(model, "the 😀", "the 🙀")[0]  # they differ in the third of four bytes
+    assert re.findall(r'underline">(.*?)<', pair._repr_html_()) == ["😀", "🙀"]
+    broken = pp.Pairs.from_tokens(model, pair.clean_tokens[:-1], pair.clean_tokens)[0]
+    assert broken.clean_labels[-1] == r"\xf0\x9f\x98"
 
 
 def test_own_function(model):

@@ -38,8 +38,6 @@ def test_users_text_stays_text(model, page, tmp_path):
     page.wait_for_function(f"{DRAWN}.every(Boolean)")
     assert page.evaluate("window.hacked") is None
     shown = page.locator(".pp-diff > div").nth(1).text_content()
-    assert shown.endswith(
-        visible(HOSTILE).replace("😀", r"\xf0\x9f\x98\x80").replace("שלום", r"\xd7\xa9\xd7\x9c\xd7\x95\xd7\x9d")
-    )
+    assert shown.endswith(visible(HOSTILE))
     assert page.locator(".gtitle").first.text_content().startswith("<b>$m$</b>")
     assert not page.problems
