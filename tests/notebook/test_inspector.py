@@ -71,7 +71,7 @@ def test_tokens_stay_text_and_keep_their_own_rows(gpt2, model, page, tmp_path):
     page.wait_for_selector(".ytick text")
     ticks = page.locator(".ytick text").all_text_contents()
     assert len(ticks) == len(pair.alignment)
-    shown = "".join(tick.rsplit(" ", 1)[0] for tick in ticks).replace("\u2068", "").replace("\u2069", "")
+    shown = "".join(tick.rsplit(" ", 1)[0] for tick in reversed(ticks)).replace("\u2068", "").replace("\u2069", "")
     for part in ("</script><script>", "$x$", "😀", "שלום", "the the the\\n", "&amp;"):
         assert part in shown
     assert page.evaluate("window.hacked") is None

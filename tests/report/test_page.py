@@ -39,5 +39,5 @@ def test_users_text_stays_text(model, page, tmp_path):
     assert page.evaluate("window.hacked") is None
     shown = page.locator(".pp-diff > div").nth(1).text_content()
     assert shown.endswith(visible(HOSTILE))
-    assert page.locator(".gtitle").first.text_content().startswith("<b>$m$</b>")
+    assert page.locator(".gtitle").first.text_content().endswith("<b>$m$</b>")
     assert not page.problems
