@@ -37,8 +37,9 @@ def test_every_claim_is_judged_when_its_models_are_run(tmp_path):
     studies += paper_studies(models, "sample", 32, ["behavior", "geometry", "attention", "patching"], max_tokens=20)
     results = run_studies(studies, tmp_path / "out", None, None, False)
     verdicts = judge(results).set_index("claim")
-    # A random model's NLL has no clean-to-perturbed gap, and so no recovery.
-    absent = [claim for claim in verdicts.index[verdicts["verdict"] == "not run"] if "nll recovery" not in claim]
+    # A random model seldom has a clean-to-perturbed gap to recover. Token noise does move its argmax.
+    assert verdicts.loc["Copying against divergence recovery, token", "n"] == 32
+    absent = [claim for claim in verdicts.index[verdicts["verdict"] == "not run"] if "recovery" not in claim]
     assert [claim.split(", ")[-1] for claim in absent] == ["gpt2-medium", "gpt2-large", "gpt2-xl", "qwen2.5-1.5b"]
     rows = results.behavior.select(model=models[0], perturbation="word", rate=0.5).frame
     assert verdicts.loc["NLL at 50%, word", ["ours", "n"]].tolist() == pytest.approx([rows["nll_perturbed"].mean(), 32])
