@@ -60,15 +60,17 @@ class Inspector:
         if key not in kept:
             if not len(pair.alignment):
                 raise InputError("No token of this pair is aligned, so there is nothing to lay side by side.")
-            with self.model.session() as engine:
-                runs = engine.run(pair.tokens, hook_names(["pattern"], range(engine.n_layers)))
-                sides = [
-                    torch.stack([merge_keys(p[:, ends].float(), ends).cpu() for p in run.activations.values()])
-                    for run, ends in zip(runs, pair.alignment.to(engine.device).T, strict=True)
-                ]
             while kept and sum(old.nbytes for old in kept.values()) > KEPT_BYTES:
                 kept.popitem(last=False)
-            kept[key] = torch.stack(sides)
+            merged = torch.empty(2, self.model.n_layers, self.model.n_heads, len(pair.alignment), len(pair.alignment))
+            with self.model.session() as engine:
+                names = hook_names(["pattern"], range(engine.n_layers))
+                # A side at a time, and each layer freed as it is merged: long texts' patterns take gigabytes.
+                for side, ends in enumerate(pair.alignment.to(engine.device).T):
+                    patterns = engine.run([pair.tokens[side]], names)[0].activations
+                    for layer, name in enumerate(names):
+                        merged[side, layer] = merge_keys(patterns.pop(name)[:, ends].float(), ends)
+            kept[key] = merged
         return kept[key]
 
     def entropy(
