@@ -26,6 +26,7 @@ KINDS = {
     "attack": (1, ["pairs", "excluded", "hotflip_steps", "shortlist"]),
     "shortlist": (1, ["shortlist"]),
 }
+SEARCH_REVISIONS = {"exact": 0, "fast": 1}  # added to the version of every unit that rests on such an attack
 MEAN_PASSAGES = 64  # mean ablation averages over this many of the first passages
 
 
@@ -164,7 +165,7 @@ class Plan:
                     variant,
                     start,
                     min(size, start + step),
-                    version,
+                    version + (SEARCH_REVISIONS[study.hotflip.search] if name in (ATTACK, CONTROL) else 0),
                     self._digest(kind, name, variant),
                     tables,
                 )

@@ -69,7 +69,7 @@ def test_gradient_matches_finite_differences(kind, engine):
             )
             for sign in (1, -1)
         )
-        np.testing.assert_allclose(gradient, (up - down) / 2e-3, atol=5e-3, rtol=1e-2)
+        np.testing.assert_allclose(gradient.cpu(), (up - down) / 2e-3, atol=5e-3, rtol=1e-2)
 
 
 @pytest.mark.parametrize("protocol", ["aligned", "paper"])
@@ -91,6 +91,23 @@ def test_invariants(model, texts, search, protocol):
         assert sorted(step["position"] for step in pair.steps) == list(
             range(1, 14) if protocol == "aligned" else range(14)
         )
+
+
+@pytest.mark.parametrize("objective", ["nll", "untouched"])
+def test_fast_search_shortlists_by_own_surprisal_too_where_that_counts(model, texts, objective):
+    hf, ordinary = tiny("gpt2")[1], torch.tensor(model.vocabulary.ordinary)
+    pair = pp.hotflip(model, texts[:1], 0.5, candidates=1, search="fast", max_tokens=20, objective=objective)[0][0]
+    tokens, chosen, differs = pair.clean_tokens.clone(), {step["position"] for step in pair.steps}, []
+    counted = torch.tensor([objective == "nll" or t not in chosen for t in range(1, len(tokens))])
+    for step in pair.steps:
+        position = step["position"]
+        allowed = ordinary[ordinary != tokens[position]]
+        later = hf.transformer.wte.weight.detach() @ oracle.embedding_gradient(hf, tokens, position, counted)
+        whole = later * counted.sum() - oracle.logits(hf, tokens)[position - 1] * counted[position - 1]
+        assert step["new_token"] == allowed[whole[allowed].argmax()]
+        differs.append(step["new_token"] != allowed[later[allowed].argmax()])
+        tokens[position] = step["new_token"] if step["accepted"] else tokens[position]
+    assert any(differs) == (objective == "nll")
 
 
 def test_attack_against_control_and_transfer(model, texts):

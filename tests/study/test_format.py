@@ -57,6 +57,15 @@ def test_unit_keys_are_pinned():
     }
 
 
+def test_a_revised_search_outdates_its_own_units_and_no_others():
+    def versions(search):
+        study = pp.Study(texts=["one text"], analyses=["behavior", "hotflip"], hotflip={"search": search})
+        return {(unit.analysis, unit.version) for unit in Plan(study).units}
+
+    assert versions("fast") - versions("exact") == {("hotflip", 2)}
+    assert versions("exact") - versions("fast") == {("hotflip", 1)}
+
+
 @pytest.mark.parametrize("path", sorted(DATA.glob("*.toml")), ids=lambda path: path.name)
 def test_example_studies_are_valid(path):
     assert Plan(pp.Study.from_toml(path)).units

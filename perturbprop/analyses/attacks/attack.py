@@ -37,7 +37,8 @@ def hotflip(
 ) -> tuple[Pairs, Pairs]:
     """The attack, whose `.steps` records the search, and a control with random tokens at the accepted positions.
 
-    `search="fast"` scores the shortlist on the next few tokens and verifies only the best few.
+    `search="fast"` also shortlists tokens for their own surprisal, scores the shortlist on the next few tokens,
+    and verifies only the best few.
     `objective="untouched"` counts only the tokens outside the positions chosen at the start.
     """
     model = as_model(model)

@@ -58,11 +58,22 @@ class Search:
         _, (gradients,) = self.engine.gradients(self.run.tokens, [EMBEDDING], loss, self.run, position)
         return gradients[EMBEDDING][0]
 
-    def shortlist(self, position: int) -> Candidates:
+    def own_losses(self, position: int) -> Float[Tensor, " vocab"]:
+        """Every token's own loss at `position`, which the previous position's logits give without a run."""
+        if not position:
+            return torch.zeros(self.engine.d_vocab, device=self.engine.device)
+        logits = self.run.prediction.at(slice(position - 1, position)).logits()[0]
+        return -logits.log_softmax(-1) * self.weights[position - 1]
+
+    def shortlist(self, position: int, own_losses: Float[Tensor, " vocab"]) -> Candidates:
         embedding = affine(self.engine.bridge.embed)[0]
         allowed = self.strategy.ordinary[self.strategy.ordinary != self.run.tokens[position]]
-        scores = product(self.gradient(position)[None].to(embedding.dtype), embedding)[0, allowed]
-        return allowed[scores.topk(min(self.strategy.candidates, len(allowed))).indices]
+        scores = product(self.gradient(position)[None].to(embedding.dtype), embedding)[0, allowed].float()
+        size = min(self.strategy.candidates, len(allowed))
+        if self.strategy.search == "fast":
+            # The gradient sees only the later tokens' losses. Half of the places go by the whole predicted loss.
+            scores[(scores + own_losses[allowed]).topk((size + 1) // 2).indices] = torch.inf
+        return allowed[scores.topk(size).indices]
 
     def _later_losses(
         self, engine: Engine, position: int, candidates: Candidates, stop: int
@@ -84,12 +95,11 @@ class Search:
     def step(self, position: int) -> dict[str, Any]:
         """Try the shortlist at one position, keep the best if it raises the true loss, and say what happened."""
         engine, end, old = self.engine, len(self.weights), int(self.run.tokens[position])
-        candidates = self.shortlist(position)
-        # Each candidate's losses up to its own, which the previous position's logits give without a run.
+        own_losses = self.own_losses(position)
+        candidates = self.shortlist(position, own_losses)
         earlier = self.losses[:position].repeat(len(candidates), 1)
         if position:
-            logits = self.run.prediction.at(slice(position - 1, position)).logits()[0]
-            earlier[:, -1] = -logits.log_softmax(-1)[candidates] * self.weights[position - 1]
+            earlier[:, -1] = own_losses[candidates]
 
         def losses(engine: Engine, chosen: Tensor, stop: int) -> Float[Tensor, "chosen scored"]:
             return torch.cat([earlier[chosen], self._later_losses(engine, position, candidates[chosen], stop)], 1)
