@@ -13,6 +13,7 @@ import perturbprop as pp
 FUSED = ["gpt2", "gpt_neox", "llama", "qwen2"]
 HOOKS_ONLY = ["qwen3", "gemma2", "granite"]
 END = "<|endoftext|>"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of the package's models; their oracles stay on the CPU
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
 _SETTINGS = {
     "gpt2": {},
@@ -51,7 +52,7 @@ def tiny_hf(kind, seed=0, **changes):
 def boot(hf, name="tiny", vocabulary=2200):
     """Booting rewires a model in place, so the bridge gets a copy."""
     return TransformerBridge.boot_transformers(
-        name, hf_model=copy.deepcopy(hf), tokenizer=copy.deepcopy(tokenizer(vocabulary))
+        name, hf_model=copy.deepcopy(hf).to(DEVICE), tokenizer=copy.deepcopy(tokenizer(vocabulary)), device=DEVICE
     )
 
 
@@ -71,4 +72,4 @@ def save_tiny(folder, kind="gpt2", seed=0):
 @cache
 def pretrained(name):
     hf = AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
-    return pp.load_model(name, device="cpu"), hf.eval()
+    return pp.load_model(name, device=DEVICE), hf.eval()

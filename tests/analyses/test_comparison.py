@@ -8,7 +8,7 @@ import torch
 import perturbprop as pp
 from perturbprop.inputs.texts import unrelated_text
 from tests import oracle
-from tests.models import FUSED, HOOKS_ONLY, pretrained, tiny
+from tests.models import DEVICE, FUSED, HOOKS_ONLY, pretrained, tiny
 
 TABLES = ["behavior", "geometry", "dimension", "attention", "propagation"]
 REAL = ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -166,7 +166,7 @@ def test_cache_matches_transformer_lens(texts, kind):
     bridge = tiny(kind)[0]
     pair = pp.perturb(bridge, texts[0], "typo", max_tokens=12)[0]
     for cache, tokens in zip(pp.cache(bridge, pair), pair.tokens, strict=True):
-        _, expected = bridge.run_with_cache(tokens[None])
+        _, expected = bridge.run_with_cache(tokens[None].to(DEVICE))
         assert len(cache) >= 28
         for name in cache:
             torch.testing.assert_close(cache[name], expected[name], atol=1e-4, rtol=1e-4, msg=name)
