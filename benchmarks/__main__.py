@@ -6,7 +6,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import perturbprop as pp
 from benchmarks import attacks, levels, limits, sweeps
-from benchmarks.harness import BENCHMARKS, MISSED, describe_machine
+from benchmarks.harness import BENCHMARKS, MISSED, RANDOM_WEIGHTS, describe_machine
 from perturbprop.inputs.texts import select_as_paper
 
 del attacks, levels, limits, sweeps  # imported to register their benchmarks
@@ -16,7 +16,10 @@ parser.add_argument(
     "names", nargs="+", choices=["all", *BENCHMARKS], metavar="NAME", help=", ".join(["all", *BENCHMARKS])
 )
 parser.add_argument("--texts", default="wikitext2", help="wikitext2, or a file of at least 32 long passages")
+parser.add_argument("--random-weights", action="store_true", help="time the models' shapes, without their weights")
 arguments = parser.parse_args()
+if arguments.random_weights:
+    os.environ[RANDOM_WEIGHTS] = "1"
 
 texts = (
     select_as_paper(pp.load_texts(arguments.texts)) if arguments.texts != "wikitext2" else pp.load_texts("wikitext2")

@@ -1,15 +1,18 @@
 """Timing, and figures held against their targets."""
 
+import os
 import platform
+import tempfile
 import time
 from functools import cache
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import perturbprop as pp
 
-GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2, PYTHIA, SMOLLM2 = "openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANDOM_WEIGHTS = "BENCHMARK_RANDOM_WEIGHTS"  # an environment variable, so that child processes see it
 BENCHMARKS, MISSED = {}, []
 
 
@@ -24,15 +27,30 @@ def describe_machine():
 
 
 @cache
+def random_twin(name):
+    """A folder, which lives as long as the process, with this model's shape and tokenizer and random weights."""
+    folder = tempfile.TemporaryDirectory()
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=torch.float32).save_pretrained(folder.name)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder.name)
+    return folder
+
+
+def source(name):
+    return random_twin(name).name if os.environ.get(RANDOM_WEIGHTS) else name
+
+
+@cache
 def loaded(name):
     """The model, with the one-off costs of a process paid, as the peers' are before they are timed."""
-    model = pp.load_model(name)
+    model = pp.load_model(source(name))
     pp.compare(model, pp.perturb(model, pp.load_texts("sample", 2), "token"), generate=0, progress=False)
     return model
 
 
 def plain(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(loaded(name).bridge.W_E.device).eval()
+    hf = AutoModelForCausalLM.from_pretrained(source(name), dtype=torch.float32)
+    return hf.to(loaded(name).bridge.W_E.device).eval()
 
 
 def timed(work, repeats=1):

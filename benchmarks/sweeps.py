@@ -9,7 +9,7 @@ from transformer_lens import patching
 from transformer_lens.tools.analysis.attribution_patching import attribution_patch
 
 import perturbprop as pp
-from benchmarks.harness import GPT2, SMOLLM2, benchmark, loaded, plain, report, report_speedup, timed
+from benchmarks.harness import GPT2, PYTHIA, SMOLLM2, benchmark, loaded, plain, report, report_speedup, timed
 from perturbprop.engine.kernels import in_bfloat16, in_int8, product
 
 
@@ -88,12 +88,13 @@ def our_sweep(model, pairs, metric="nll", **options):
     return seconds / len(pairs), result
 
 
-def matrix_rates():
-    """The best operations per second of each kernel on this processor."""
-    x, weight = torch.randn(768, 768), torch.randn(3072, 768)
+def matrix_rates(device):
+    """The best operations per second of each kernel on this device."""
+    rows = 768 if device.type == "cpu" else 32768
+    x, weight = torch.randn(rows, 768, device=device), torch.randn(3072, 768, device=device)
     low, byte, half, small = x.bfloat16(), x.to(torch.uint8), in_bfloat16([weight]), in_int8(weight)
     kernels = {"float32": lambda: product(x, weight), "bfloat16": lambda: half(low), "int8": lambda: small(byte)}
-    return {name: 2 * 768 * 768 * 3072 / timed(kernel, 30)[0] for name, kernel in kernels.items()}
+    return {name: 2 * rows * 768 * 3072 / timed(kernel, 30)[0] for name, kernel in kernels.items()}
 
 
 def gpt2_operations(pairs):
@@ -107,7 +108,8 @@ def gpt2_operations(pairs):
 @benchmark
 def sweep(texts):
     """GPT-2, 128 tokens, 144 heads, nll, 8 pairs; times as fast as TransformerLens"""
-    model, rates = loaded(GPT2), matrix_rates()
+    model = loaded(GPT2)
+    rates = matrix_rates(model.bridge.W_E.device)
     token, shuffle = (pp.perturb(model, texts[:8], kind, 0.3) for kind in ("token", "shuffle"))
     # Its cost depends on the shapes alone, so one timing serves both perturbations.
     theirs, values, size = lens_sweep(model, token, nll_of, (2, 4), heads=36)
@@ -188,10 +190,20 @@ def other_sweeps(texts):
         "TransformerLens": lens_sweep(model, pairs, nll_of, (1, 2, 4), heads=18)[0],
         "nnsight": nnsight_sweep(SMOLLM2, pairs, nll_of, [(1, 3), (1, 9)]),
     }
-    ours, result = our_sweep(model, pairs[:3])
-    report_speedup("SmolLM2, 128 tokens, nll", ours, min(peers.values()), 5)
+    report_speedup("SmolLM2, 128 tokens, nll", our_sweep(model, pairs)[0], min(peers.values()), 5)
     print(f"    {peers}")
-    full = our_sweep(model, pairs[:1], precision="float32")[1].frame["patched"]
-    report(
-        "  largest error of the default precision", (result.frame["patched"][: len(full)] - full).abs().max(), most=5e-4
-    )
+
+
+@benchmark
+def precision(texts):
+    """the default precision's largest error against float32, in kl and clean_nll, over every head (not a timing)"""
+    for name, count in ((GPT2, 3), (PYTHIA, 3), (SMOLLM2, 1)):
+        errors = []
+        for index, (kind, length) in enumerate([("token", 128), ("shuffle", 128), ("typo", 48), ("word", 32)]):
+            pairs = pp.perturb(loaded(name), texts[16 + 4 * index :][:count], kind, 0.3, max_tokens=length)
+            low, full = (
+                our_sweep(loaded(name), pairs, ["kl", "clean_nll"], precision=one)[1].frame["patched"]
+                for one in ("auto", "float32")
+            )
+            errors += list((low - full).abs())
+        report(name, max(errors), most=5e-4, detail=f"{len(errors)} values, median {np.median(errors):.1g}")
