@@ -54,6 +54,23 @@ class Run:
         return self.activations[hook_name(*key)]
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """What is wanted of patched runs: `count` scores each, from their predictions at the positions `read`."""
+
+    read: Int[Tensor, " read"]  # increasing
+    best: bool  # whether the scores need each position's likeliest token
+    count: int
+    score: Callable[[Prediction], Float[Tensor, "variant score"]]  # in float64, on the CPU
+
+    def later(self, start: int) -> Int[Tensor, " later"]:
+        return self.read[self.read >= start]
+
+    def __call__(self, base: Run, later: Prediction) -> Float[Tensor, "variant score"]:
+        """The scores, given predictions at the last positions. The earlier ones are `base`'s."""
+        return self.score(later.after(base.prediction.at(self.read[: -later.output.shape[-2]])))
+
+
 def patch_hooks(variants: Sequence[Variant], start: int = 0) -> Hooks:
     """Hooks that apply variant i to row i of a batch whose first position is `start`."""
 

@@ -1,6 +1,7 @@
 """Causal attention for the fused loop: from the start, after a shared prefix, and while generating."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Protocol
 
 import torch
@@ -27,19 +28,26 @@ def _causal_mask(queries: int, keys: int, like: Tensor) -> Float[Tensor, "query 
     return like.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
 
 
+def _attend_fused(q: Heads, k: Heads, v: Heads, scale: float) -> Heads:
+    queries, keys, grouped = q.shape[1], k.shape[1], q.shape[2] > k.shape[2]
+    mask = None if queries == keys else _causal_mask(queries, keys, q)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped)
+    return z.transpose(1, 2)
+
+
 def attend(q: Heads, k: Heads, v: Heads, scale: float, on_pattern: Callable[[Tensor], Tensor] | None = None) -> Heads:
     """Attention of the last positions to all. The pattern is built only if a hook wants it."""
-    if on_pattern is None and q.device.type == "cpu" and 96 <= q.shape[1] <= 1024 and not q.requires_grad:
-        # At these sizes PyTorch computes the masked half as well; two halves skip a quarter of the work.
-        later = q.shape[1] // 2
-        early = attend(q[:, :-later], k[:, :-later], v[:, :-later], scale)
-        return torch.cat([early, attend(q[:, -later:], k, v, scale)], 1)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+    queries, keys, group = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
     if on_pattern is None:
-        mask = None if queries == keys else _causal_mask(queries, keys, q)
-        z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=group > 1)
-        return z.transpose(1, 2)
+        if q.device.type != "cpu" or not 48 <= queries <= 1024 or q.requires_grad:
+            return _attend_fused(q, k, v, scale)
+        # At these sizes PyTorch computes the masked half as well. Bands of queries skip most of it.
+        width, first = 32 * max(1, keys // 128), keys - queries
+        edges = [first, *(edge for edge in range(width, keys - 8, width) if edge > first + 8), keys]
+        bands = [_attend_fused(q[:, a - first : b - first], k[:, :b], v[:, :b], scale) for a, b in pairwise(edges)]
+        return torch.cat(bands, 1)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if group > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     scores = ((q.float() * scale) @ k.float().mT).add_(_causal_mask(queries, keys, q))

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from perturbprop.engine.activations import Hooks, Run, Variant, keeping, patch_hooks
+from perturbprop.engine.activations import Hooks, Run, Scoring, Variant, keeping, patch_hooks
 from perturbprop.engine.readout import Prediction, Readout
 
 Tokens = Int[Tensor, " pos"]
@@ -111,28 +111,28 @@ class Engine(ABC):
         whole = {name: torch.cat([base.activations[name][:start], new[0]]) for name, new in kept.items()}
         return Run(tokens, whole, self.readout.predict(torch.cat([base.prediction.output[:start], output[0]])))
 
-    def predict(self, output: Float[Tensor, "batch read width"], read: Tokens, best: bool = False) -> Prediction:
+    def predict(self, output: Float[Tensor, "batch read width"], read: Int[Tensor, " read"]) -> Prediction:
         """Predictions from outputs at the positions `read`."""
-        return self.readout.predict(output, best)
+        return self.readout.predict(output)
 
-    def near(self, base: Run, start: int, forced: bool = False) -> "Engine":
-        """An engine for many runs that differ a little from `base`, from `start` on. It may be this one."""
+    def near(self, base: Run, start: int, forced: bool = False, scoring: Scoring | None = None) -> "Engine":
+        """An engine for many runs that differ a little from `base`, from `start` on. It may be this one.
+
+        A sweep names its `scoring`, which must be differentiable.
+        """
         return self
 
-    def patched(
-        self, base: Run, variants: Sequence[Variant], read: Int[Tensor, " read"], best: bool = False
-    ) -> Prediction:
-        """Each variant's predictions at the increasing positions `read`. No variant is empty."""
+    def patched(self, base: Run, variants: Sequence[Variant], scoring: Scoring) -> Float[Tensor, "variant score"]:
+        """Each variant's scores. No variant is empty."""
         start = min(int(patch.positions[0]) for variant in variants for patch in variant)
         # Reading at least one new position keeps every tensor below from being empty.
-        start = min(start, int(read[-1]))
-        earlier = base.prediction.at(read[read < start])
-        return self.predict_patched(base, variants, start, read[read >= start], best).after(earlier)
+        return self.score_patched(base, variants, min(start, int(scoring.read[-1])), scoring)
 
-    def predict_patched(
-        self, base: Run, variants: Sequence[Variant], start: int, read: Tokens, best: bool
-    ) -> Prediction:
-        return self.predict(self.forward_patched(base, variants, start)[:, read - start], read, best)
+    def score_patched(
+        self, base: Run, variants: Sequence[Variant], start: int, scoring: Scoring
+    ) -> Float[Tensor, "variant score"]:
+        output = self.forward_patched(base, variants, start)[:, scoring.later(start) - start]
+        return scoring(base, self.readout.predict(output, scoring.best))
 
     def forward_patched(
         self, base: Run, variants: Sequence[Variant], start: int

@@ -1,44 +1,48 @@
 """Runs near a known one, with only the differences multiplied in bfloat16.
 
 With y = y_base + W bf16(x - x_base), the rounding error scales with the change and not with the activations.
+A sweep then takes most of that error back out of its scores, through their gradients at the known run.
 """
 
-import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from perturbprop.engine.activations import Run, Variant
+from perturbprop.engine.activations import Run, Scoring, Variant
 from perturbprop.engine.base import Engine
-from perturbprop.engine.fused import FusedEngine
-from perturbprop.engine.kernels import LOG2_E, Linear, bfloat16_is_faster, in_bfloat16, in_int8, quantized
-from perturbprop.engine.readout import Prediction, Summary
+from perturbprop.engine.fused import FusedEngine, entries
+from perturbprop.engine.kernels import Linear, bfloat16_is_faster, in_bfloat16
+from perturbprop.engine.movement import LowUnembedding, NearReadout
+from perturbprop.engine.readout import Prediction
 
-# A variant's reach is the root mean square shift of its logits over the square root of the number of positions.
-# A mean over those positions errs by about 1% of it. Past the first limit the layers are run again in float32,
-# and past the second the unembedding is in float32 too. docs/performance.md gives the errors that remain.
-LAYERS_REACH, UNEMBEDDING_REACH = 0.012, 0.06
+# The error left in a score grows with the rounding that was taken out (the root sum of squares over the maps), and
+# with how far the gradient has moved from the known run's (the root of the largest KL at any position). Past this
+# limit on their product, the variant is run again in float32. docs/performance.md gives the errors that remain.
+RISK = 4.5e-5
 
 
 class DifferencingEngine(FusedEngine):
     """The fused engine, with `near` switched on."""
 
-    def near(self, base: Run, start: int, forced: bool = False) -> Engine:
-        per_position = self.n_layers * (10 * self.d_model + 3 * self.d_mlp) + self.d_vocab
+    def near(self, base: Run, start: int, forced: bool = False, scoring: Scoring | None = None) -> Engine:
+        ends = sum(linear.d_in + linear.d_out for block in self.blocks for linear in block.linears)
+        per_position = ends * (1 if scoring is None else 1 + scoring.count) + self.d_vocab
         fits = 4 * per_position * (len(base.tokens) - start) <= self.budget
         pays = self.device.type == "cpu" and self.d_model >= 256 and bfloat16_is_faster()
-        if self.dtype == torch.float32 and (forced or (fits and pays)):
-            return _Near(self, base, start)
-        return self
+        if self.dtype != torch.float32 or not (forced or (fits and pays)):
+            return self
+        return _Near(self, base, start) if scoring is None else _NearSweep(self, base, start, scoring)
 
     @cached_property
-    def reached_far(self) -> dict[Any, bool]:
-        """Which sites needed float32 on the last pair. They mostly will again, so they skip the first try."""
-        return {}
+    def reruns(self) -> Counter[Any]:
+        """By patched site, how many more of its tries in bfloat16 had to be run again than not."""
+        return Counter()
 
     @cached_property
     def in_bfloat16(self) -> Callable[[Linear], Callable[[Tensor], Tensor]]:
@@ -46,88 +50,93 @@ class DifferencingEngine(FusedEngine):
         return cache(lambda linear: in_bfloat16([weight for weight, _ in linear.parts]))
 
     @cached_property
-    def spread(self) -> Float[Tensor, " d_model"]:
-        """How much one unit of each output dimension moves the logits apart."""
-        return self.readout.weight[:: 1 + self.d_vocab // 4096].std(0)
+    def low_unembedding(self) -> LowUnembedding:
+        return LowUnembedding(self.readout, self.bridge.ln_final.original_component.weight.detach().abs())
 
-    @cached_property
-    def balance(self) -> Float[Tensor, " d_model"]:
-        """Evens out the dimensions between outputs and weights, so that a few large ones do not take all 8 bits."""
-        gain, spread = self.bridge.ln_final.original_component.weight.detach().abs(), self.spread
-        return (gain.clamp_min(gain.mean() / 100) / spread.clamp_min(spread.mean() / 1000)).sqrt()
 
-    @cached_property
-    def low_unembedding(self) -> list[Callable[[Tensor], Tensor]]:
-        # A shift common to all logits changes no distribution, but would take up the few digits.
-        centre = self.readout.weight.mean(0)
-        return [in_int8((chunk.parts[0][0] - centre).mul_(self.balance * LOG2_E)) for chunk in self.readout.chunks]
+class Ends(NamedTuple):
+    """A linear map's input and output, or each score's gradient there."""
+
+    x: Float[Tensor, "batch pos d_in"]
+    y: Float[Tensor, "batch pos d_out"]
 
 
 class _Near(FusedEngine):
     def __init__(self, exact: DifferencingEngine, base: Run, start: int) -> None:
         vars(self).update(vars(exact))
         self.exact, self.start, self.precision = exact, start, "bfloat16 differences"
-        self.anchors: dict[Linear, tuple[Tensor, Tensor]] = {}
-        self.output = self.forward(base.tokens[None], {}, base, start)[0]
-        logits = [chunk(self.output) for chunk in self.readout.chunks]
-        top = torch.stack([part.amax(-1) for part in logits]).amax(0)[:, None]
-        # The floor keeps slow subnormal numbers out of the sums.
-        self.mass = [part.sub_(top).mul_(LOG2_E).clamp_min_(-80).exp2_() for part in logits]
-        total = torch.stack([part.sum(-1) for part in self.mass]).sum(0)[:, None]
-        self.normalizer = (top + total.log())[:, 0]
-        pairs = zip(self.mass, self.readout.chunks, strict=True)
-        self.slope = torch.stack([chunk.backward(part.div_(total)) for part, chunk in pairs]).sum(0)
-
-    def batch_size(self, length: int, start: int = 0) -> int:
-        """Twice the rows: half-size products leave more of the time to each batch's fixed costs."""
-        return min(2 * super().batch_size(length, start), self.fitting(self.working_floats(length, start)))
+        self.anchors: dict[Linear, Ends] = {}
+        self.output = self.forward(base.tokens[None], {}, base, start)
+        self.near_readout = NearReadout(exact.low_unembedding, self.output[0].detach())
 
     def multiplier(self, start: int) -> Callable[[Linear, Tensor], Tensor]:
         def multiply(linear: Linear, x: Tensor) -> Tensor:
             if linear not in self.anchors:  # the first pass, which is the base run
-                self.anchors[linear] = x, linear(x)
-                return self.anchors[linear][1]
+                # A view, since a gradient at it must not include other maps that read x.
+                x = x.view_as(x).requires_grad_(torch.is_grad_enabled())
+                self.anchors[linear] = Ends(x, linear(x))
+                return self.anchors[linear].y
             rows = slice(start - self.start, start - self.start + x.shape[1])
-            x_base, y_base = (anchor[:, rows] for anchor in self.anchors[linear])
-            return self.exact.in_bfloat16(linear)((x - x_base).bfloat16()).float().add_(y_base)
+            x_base, y_base = self.anchors[linear]
+            return self.rounded(linear, x - x_base[:, rows], rows).add_(y_base[:, rows])
 
         return multiply
 
-    def predict(self, output: Float[Tensor, "batch read width"], read: Tensor, best: bool = False) -> Prediction:
-        """The normalizer's first-order change is exact; only the rest, KL(base || new), is in 8 bits."""
-        assert not best, "rounding would change near-ties"
-        rows: Any = read - self.start
-        if int(read[-1] - read[0]) == len(read) - 1:
-            rows = slice(int(rows[0]), int(rows[-1]) + 1)
-        change = output - self.output[rows]
-        # Positions lead, so that the sums over the vocabulary are one matrix product per position.
-        whole, scale = quantized((change / self.exact.balance).transpose(0, 1).contiguous())
-        low = whole.add_(128).to(torch.uint8)
-        total, mean = (output.new_zeros(len(read), 1, len(output)) for _ in range(2))
-        for unembed, mass in zip(self.exact.low_unembedding, self.mass, strict=True):
-            shift, weights = unembed(low).mul_(scale), mass[rows][:, None]
-            mean.baddbmm_(weights, shift.mT)
-            total.baddbmm_(weights, shift.exp2_().mT)
-        movement = (total.log() - mean * math.log(2))[:, 0].T
-        normalizer = self.normalizer[rows] + (change * self.slope[rows]).sum(-1) + movement
-        return Prediction(self.readout, output, lambda: Summary(normalizer))
+    def rounded(self, linear: Linear, change: Float[Tensor, "batch pos d_in"], rows: slice) -> Tensor:
+        return self.exact.in_bfloat16(linear)(change.bfloat16()).float()
 
-    def predict_patched(
-        self, base: Run, variants: Sequence[Variant], start: int, read: Int[Tensor, " read"], best: bool
-    ) -> Prediction:
-        output = self.output.new_empty(len(variants), len(read), self.d_model)
+    def predict(self, output: Float[Tensor, "batch read width"], read: Tensor) -> Prediction:
+        return self.near_readout.rough(output, read - self.start)
 
-        def run(engine: Engine, chosen: list[int]) -> Float[Tensor, " variant"]:
-            if chosen:
-                output[chosen] = engine.forward_patched(base, [variants[i] for i in chosen], start)[:, read - start]
-            return ((output - self.output[read - self.start]) * self.exact.spread).flatten(1).norm(dim=1) / len(read)
 
+class _NearSweep(_Near):
+    """A map's rounding error e moves a score by about g . e, where g is the score's gradient at the map's output.
+
+    As g . W dx = (W^T g) . dx, two dot products give that without the exact product W dx.
+    """
+
+    def __init__(self, exact: DifferencingEngine, base: Run, start: int, scoring: Scoring) -> None:
+        with torch.enable_grad():
+            super().__init__(exact, base, start)
+            read = scoring.later(start)
+            prediction = self.near_readout.tangent(self.output[:, read - start], read - start)
+            ends = [end for anchor in self.anchors.values() for end in anchor]
+            found = [torch.autograd.grad(one, ends, retain_graph=True) for one in scoring(base, prediction)[0]]
+        joined = [torch.cat(per_score) for per_score in zip(*found, strict=True)]
+        self.slopes = {linear: Ends(*joined[2 * i : 2 * i + 2]) for i, linear in enumerate(self.anchors)}
+        self.anchors = {linear: Ends(x.detach(), y.detach()) for linear, (x, y) in self.anchors.items()}
+        self.output = self.output.detach()
+
+    def rounded(self, linear: Linear, change: Float[Tensor, "batch pos d_in"], rows: slice) -> Tensor:
+        result, (x_slope, y_slope) = super().rounded(linear, change, rows), self.slopes[linear]
+        error = result.flatten(1) @ y_slope[:, rows].flatten(1).T - change.flatten(1) @ x_slope[:, rows].flatten(1).T
+        self.errors.append(error)
+        return result
+
+    def score_patched(
+        self, base: Run, variants: Sequence[Variant], start: int, scoring: Scoring
+    ) -> Float[Tensor, "variant score"]:
+        read, reruns = scoring.later(start), self.exact.reruns
         sites = [tuple(patch[:3] for patch in variant) for variant in variants]
-        hopeful = [i for i, site in enumerate(sites) if not self.exact.reached_far.get(site)]
-        settled = (run(self, hopeful) <= LAYERS_REACH).tolist()
-        reach = run(self.exact, [i for i in range(len(variants)) if not (i in hopeful and settled[i])])
-        self.exact.reached_far.update(zip(sites, (reach > LAYERS_REACH).tolist(), strict=True))
-        prediction = self.predict(output, read, best)
-        if (far := reach > UNEMBEDDING_REACH).any():
-            prediction.summary.normalizer[far] = self.exact.predict(output[far], read).summary.normalizer
-        return prediction
+        scores = torch.empty(len(variants), scoring.count, dtype=torch.float64)
+
+        def run(engine: Engine, chosen: list[int]) -> Float[Tensor, "chosen read"]:
+            output = engine.forward_patched(base, [variants[i] for i in chosen], start)[:, read - start]
+            prediction, movement = self.near_readout.close(output, read - self.start)
+            scores[chosen] = scoring(base, prediction)
+            return movement
+
+        # A site that mostly fails skips its try.
+        waiting = [i for i, site in enumerate(sites) if reruns[site] >= 2]
+        if tried := [i for i in range(len(variants)) if i not in waiting]:
+            self.errors: list[Float[Tensor, "joined score"]] = []
+            movement = run(self, tried)
+            errors = pad_sequence(self.errors)[entries([variants[i] for i in tried]).indices.argsort()]
+            scores[tried] -= errors.sum(1).cpu()
+            risks = errors.norm(dim=1).amax(-1) * movement.abs().amax(1).sqrt()
+            for index, passed in zip(tried, (risks <= RISK).tolist(), strict=True):
+                reruns[sites[index]] += -1 if passed else 1
+                waiting += [] if passed else [index]
+        if waiting:
+            run(self.exact, waiting)
+        return scores

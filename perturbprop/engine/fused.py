@@ -62,13 +62,12 @@ class FusedEngine(Engine):
         widths = [len(affine(getattr(bridge.blocks[0].attn, name))[0]) for name in "qkv"]
         self.d_head = widths[0] // self.n_heads
         self.qkv_heads = [width // self.d_head for width in widths]
-        self.d_mlp = len(self.blocks[0].mlp_in.parts[0][0])
+        self.d_mlp = self.blocks[0].mlp_in.d_out
         self.generate_names = hook_names(("rot_k", "v"), range(self.n_layers))
         self.resume_names = hook_names(("rot_k", "v", "resid_pre", "z"), range(self.n_layers))
 
     def expect_heavy_use(self) -> None:
-        linears = [x for block in self.blocks for x in vars(block).values() if isinstance(x, Linear)]
-        linears += self.readout.chunks
+        linears = [linear for block in self.blocks for linear in block.linears] + self.readout.chunks
         if sum(weight.nbytes for linear in linears for weight, _ in linear.parts) <= self.budget // 2:
             for linear in linears:
                 linear.pack_after(2048)
@@ -130,14 +129,13 @@ class FusedEngine(Engine):
 
     def forward_patched(self, base: Run, variants: Sequence[Variant], start: int) -> Residual:
         """Each variant joins the batch at its first patched block, after that block's attention."""
-        entries = torch.tensor([min(patch.layer for patch in variant) for variant in variants])
-        entries, order = entries.sort(stable=True)
+        layers, order = entries(variants)
         _, step = self._resumed(base, start, len(base.tokens), {})
         step = replace(step, hooks=patch_hooks([variants[i] for i in order.tolist()], start))
         x = z = None
-        for layer in range(int(entries[0]), self.n_layers):
+        for layer in range(int(layers[0]), self.n_layers):
             z = None if x is None else self._attend(layer, x, step)
-            if joining := int((entries == layer).sum()):
+            if joining := int((layers == layer).sum()):
                 x = _extended(x, base["resid_pre", layer][start:], joining)
                 z = _extended(z, base["z", layer][start:], joining)
             assert x is not None and z is not None
@@ -157,6 +155,11 @@ class FusedEngine(Engine):
             chosen.append(self.readout.predict(output, best=True).best)
         rows = zip(torch.cat(chosen, 1).tolist(), lengths.tolist(), strict=True)
         return [row[: self.context - length + 1] for row, length in rows]
+
+
+def entries(variants: Sequence[Variant]) -> torch.return_types.sort:
+    """The variants' first patched blocks in increasing order, and which variant each belongs to."""
+    return torch.tensor([min(patch.layer for patch in variant) for variant in variants]).sort(stable=True)
 
 
 def _extended(batch: Tensor | None, row: Tensor, count: int) -> Tensor:

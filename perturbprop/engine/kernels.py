@@ -75,6 +75,7 @@ class Linear:
 
     def __init__(self, parts: Sequence[tuple[Tensor, Tensor | None]]) -> None:
         self.parts = _rejoined(parts)
+        self.d_in, self.d_out = parts[0][0].shape[1], sum(len(weight) for weight, _ in parts)
         self._rows_left = math.inf
         self._packed: tuple[Tensor, Tensor | None] | None = None
 

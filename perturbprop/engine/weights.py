@@ -64,9 +64,9 @@ def affine(component: Any) -> tuple[Float[Tensor, "d_out d_in"], Tensor | None]:
 
 def norm(component: Any) -> Map:
     module = component.original_component
-    gain = module.weight.detach()
+    gain = module.weight.detach().clone()  # autograd refuses a weight that was loaded in inference mode
     if isinstance(module, torch.nn.LayerNorm):
-        bias = None if module.bias is None else module.bias.detach()
+        bias = None if module.bias is None else module.bias.detach().clone()
         return lambda x: F.layer_norm(x, gain.shape, gain, bias, module.eps)
 
     def rms_norm(x: Tensor) -> Tensor:
@@ -89,6 +89,10 @@ class Block:
     activation: Map
     mlp_out: Linear
     parallel: bool  # the MLP reads the block's input, not the attention's result
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [part for part in vars(self).values() if isinstance(part, Linear)]
 
     @classmethod
     def read(cls, block: Any, config: Any) -> "Block":

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from perturbprop.analyses.behavior import generation_divergence
 from perturbprop.analyses.patching.metrics import AnyMetric, GenerationDivergence, Metric, Subject
-from perturbprop.engine.activations import Patch, Run, Variant, hook_name
+from perturbprop.engine.activations import Patch, Run, Scoring, Variant, hook_name
 from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
+from perturbprop.engine.readout import Prediction
 from perturbprop.errors import InputError
 from perturbprop.inputs.pair import Pair
 
@@ -59,6 +60,7 @@ class Trial:
         self.engine, self.pair, self.metrics, self.plan = engine, pair, metrics, plan
         self.precision = engine.precision
         self.reads = {m: m.positions(pair, plan.into) for m in metrics if isinstance(m, Metric)}
+        self.scored = [metric for metric, read in self.reads.items() if len(read)]
         self.best = any(metric.name == "divergence" for metric in metrics)
         self.rows = self._selected_rows()
         # Before the first edit both sides hold the same values, and patching one into the other does nothing.
@@ -136,37 +138,42 @@ class Trial:
         if not order:
             return values
         base, start = self.run(self.plan.into), starts[order[0]][0]
-        reads = {metric: read for metric, read in self.reads.items() if len(read)}
-        if reads:
-            read = torch.cat(list(reads.values())).unique()
-            start = min(start, int(read[-1]))
-            engine = self._engine_for(trials, base, start, int((read >= start).sum()))
+        if self.scored:
+            scoring = self._scoring()
+            engine = self._engine_for(trials, base, start := min(start, int(scoring.read[-1])), scoring)
 
-            def score(batch: Sequence[int]) -> None:
-                prediction = engine.patched(base, [self.variant(trials[i]) for i in batch], read, self.best)
-                for metric, own in reads.items():
-                    part = (
-                        prediction
-                        if len(own) == len(read)
-                        else prediction.at(torch.searchsorted(read, own.contiguous()))
-                    )
-                    scores = metric.score(part, Subject(self.pair, self.plan.into, self.run(0)))
-                    values[batch, self.metrics.index(metric)] = scores.cpu().numpy()
+            def score(batch: Sequence[int]) -> Tensor:
+                return engine.patched(base, [self.variant(trials[i]) for i in batch], scoring)
 
-            list(in_batches(order, engine.batch_size(len(base.tokens), start), score))
+            scores = torch.cat(list(in_batches(order, engine.batch_size(len(base.tokens), start), score)))
+            values[np.ix_(order, [self.metrics.index(metric) for metric in self.scored])] = scores.numpy()
         for column, metric in enumerate(self.metrics):
             if isinstance(metric, GenerationDivergence):
                 values[order, column] = self._generated([trials[i] for i in order], base)
         return values
 
-    def _engine_for(self, trials: Sequence[Sequence[Cell]], base: Run, start: int, positions: int) -> Engine:
+    def _scoring(self) -> Scoring:
+        reads = [self.reads[metric].contiguous() for metric in self.scored]
+        read, subject = torch.cat(reads).unique(), Subject(self.pair, self.plan.into, self.run(0))
+
+        def score(prediction: Prediction) -> Float[Tensor, "variant metric"]:
+            parts = (
+                prediction if len(own) == len(read) else prediction.at(torch.searchsorted(read, own)) for own in reads
+            )
+            scores = [metric.score(part, subject) for metric, part in zip(self.scored, parts, strict=True)]
+            return torch.stack([one.cpu().double() for one in scores], -1)
+
+        return Scoring(read, self.best, len(reads), score)
+
+    def _engine_for(self, trials: Sequence[Sequence[Cell]], base: Run, start: int, scoring: Scoring) -> Engine:
         """bfloat16 differences serve many single heads, whose effects are small, scored over many positions."""
+        positions = len(scoring.later(start))
         forced = self.plan.precision == "bfloat16"
         small = all(len(cells) == 1 and cells[0].component == "head" for cells in trials)
         suits = forced or (self.plan.precision == "auto" and small and len(trials) >= 16 and positions >= 24)
         if not suits or not all(metric.averaged for metric in self.reads):
             return self.engine
-        engine = self.engine.near(base, start, forced)
+        engine = self.engine.near(base, start, forced, scoring)
         self.precision = engine.precision
         return engine
 
@@ -182,7 +189,7 @@ class Trial:
 
     def estimate(self, cells: Sequence[Cell]) -> Values:
         """Each metric with each cell patched, to first order, from one backward pass per metric."""
-        into, scored = self.plan.into, [metric for metric, read in self.reads.items() if len(read)]
+        into, scored = self.plan.into, self.scored
 
         def losses(run: Run) -> list[Tensor]:
             found = [self._score(metric, run, into) for metric in scored]

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+
+import perturbprop as pp
+from perturbprop.engine import differences, movement
+from perturbprop.engine.fused import FusedEngine
+from tests.models import FUSED, boot, tiny, tiny_hf
+
+
+def errors(bridge, pairs, **options):
+    low, full = (
+        pp.patch(bridge, pairs, ["kl", "clean_nll"], precision=precision, **options).frame["patched"]
+        for precision in ("bfloat16", "float32")
+    )
+    return (low - full).abs()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"heads": [(1, 2)]},
+        {"direction": "perturbed_to_clean"},
+        {"ablation": "zero", "component": ["head", "mlp"]},
+        {"by_position": True, "heads": 1},
+    ],
+)
+@pytest.mark.parametrize("kind", FUSED)
+def test_the_tolerance_holds_even_for_large_effects(texts, kind, options):
+    pairs = pp.perturb(tiny(kind)[0], texts[:3], "shuffle", 0.3, max_tokens=60)
+    assert errors(tiny(kind)[0], pairs, **options).max() < 5e-4
+
+
+@pytest.mark.parametrize("by_position", [False, True])
+@pytest.mark.parametrize("kind", FUSED)
+def test_gradients_take_most_of_the_rounding_out(texts, monkeypatch, kind, by_position):
+    hf = tiny_hf(kind)
+    for name, weight in hf.named_parameters():
+        if name.endswith(("attn.c_proj.weight", "attention.dense.weight", "o_proj.weight")):
+            weight.data *= 0.03  # heads of small effect, as in a real model
+    bridge = boot(hf)
+    pairs = pp.perturb(bridge, texts[:1], "typo", 0.2, max_tokens=20)
+    monkeypatch.setattr(differences, "RISK", np.inf)
+    monkeypatch.setattr(movement, "ROUNDED_MOVEMENT", -1)
+    corrected = errors(bridge, pairs, by_position=by_position)
+    pad = differences.pad_sequence
+    monkeypatch.setattr(differences, "pad_sequence", lambda found: 0 * pad(found))
+    raw = errors(bridge, pairs, by_position=by_position)
+    assert (corrected / raw)[raw > 3e-6].median() < 0.5  # below that lies float32's own rounding
+
+
+def test_sites_that_keep_failing_skip_their_try(model, texts, monkeypatch):
+    monkeypatch.setattr(differences, "RISK", -1)
+    forward, precisions = FusedEngine.forward_patched, []
+    monkeypatch.setattr(
+        FusedEngine, "forward_patched", lambda self, *rest: precisions.append(self.precision) or forward(self, *rest)
+    )
+    pp.patch(model, pp.perturb(model, texts[:5], "token", max_tokens=20), precision="bfloat16")
+    assert (precisions.count("bfloat16 differences"), precisions.count("float32")) == (2, 5)
+
+
+@pytest.mark.parametrize("sharpness", [1, 3, 100])
+def test_representatives_stand_for_the_whole_distribution(sharpness):
+    torch.manual_seed(0)
+    mass, values = (sharpness * (torch.randn(5000) + 0.3 * torch.randn(7, 5000))).softmax(-1), torch.rand(5000)
+    tokens, shares = movement.representatives(mass, 1000)
+    assert len(tokens) <= 1000
+    assert set(mass.argmax(-1).tolist()) <= set(tokens.tolist())
+    np.testing.assert_allclose(shares.sum(-1), 1, atol=1e-5)
+    np.testing.assert_allclose(shares @ values[tokens], mass @ values, atol=0.03)
+
+
+def test_a_sample_of_the_vocabulary_serves_only_small_movements(model, texts, monkeypatch):
+    pairs = pp.perturb(model, texts[:2], "token", 0.3, max_tokens=100)
+    monkeypatch.setattr(movement, "SAMPLED_TOKENS", 500)
+    assert errors(model, pairs).max() < 5e-4
+    monkeypatch.setattr(movement, "SAMPLED_MOVEMENT", np.inf)
+    monkeypatch.setattr(movement, "ROUNDED_MOVEMENT", np.inf)
+    assert errors(model, pairs).max() > 5e-4
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
+def test_a_model_and_pairs_made_in_inference_mode(texts, kind):
+    with torch.inference_mode():
+        bridge = boot(tiny_hf(kind))
+        assert errors(bridge, pp.perturb(bridge, texts[:1], "typo", max_tokens=30)).max() < 5e-4
