@@ -63,6 +63,10 @@ class Scoring:
     count: int
     score: Callable[[Prediction], Float[Tensor, "variant score"]]  # in float64, on the CPU
 
+    def start(self, variant: Variant) -> int:
+        """The first position to run. At least one that is read is run, which keeps every tensor from being empty."""
+        return min(int(self.read[-1]), *(int(patch.positions[0]) for patch in variant))
+
     def later(self, start: int) -> Int[Tensor, " later"]:
         return self.read[self.read >= start]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from perturbprop.engine.activations import Hooks, Run, Scoring, Variant, keeping, patch_hooks
+from perturbprop.engine.memory import in_batches
 from perturbprop.engine.readout import Prediction, Readout
 
 Tokens = Int[Tensor, " pos"]
@@ -122,11 +123,17 @@ class Engine(ABC):
         """
         return self
 
-    def patched(self, base: Run, variants: Sequence[Variant], scoring: Scoring) -> Float[Tensor, "variant score"]:
-        """Each variant's scores. No variant is empty."""
-        start = min(int(patch.positions[0]) for variant in variants for patch in variant)
-        # Reading at least one new position keeps every tensor below from being empty.
-        return self.score_patched(base, variants, min(start, int(scoring.read[-1])), scoring)
+    def patched(
+        self, base: Run, variants: Sequence[Callable[[], Variant]], scoring: Scoring
+    ) -> Float[Tensor, "variant score"]:
+        """Each variant's scores. They are made as needed, come in order of first position, and none is empty."""
+
+        def score(batch: Sequence[Callable[[], Variant]]) -> Tensor:
+            made = [make() for make in batch]
+            return self.score_patched(base, made, scoring.start(made[0]), scoring)
+
+        size = self.batch_size(len(base.tokens), scoring.start(variants[0]()))
+        return torch.cat(list(in_batches(variants, size, score)))
 
     def score_patched(
         self, base: Run, variants: Sequence[Variant], start: int, scoring: Scoring

@@ -105,7 +105,8 @@ class _NearSweep(_Near):
         joined = [torch.cat(per_score) for per_score in zip(*found, strict=True)]
         self.slopes = {linear: Ends(*joined[2 * i : 2 * i + 2]) for i, linear in enumerate(self.anchors)}
         self.anchors = {linear: Ends(x.detach(), y.detach()) for linear, (x, y) in self.anchors.items()}
-        self.output = self.output.detach()
+        self.output, self.second_round = self.output.detach(), False
+        self.errors: list[Float[Tensor, "joined score"]] = []  # of each map in the current pass
 
     def rounded(self, linear: Linear, change: Float[Tensor, "batch pos d_in"], rows: slice) -> Tensor:
         result, (x_slope, y_slope) = super().rounded(linear, change, rows), self.slopes[linear]
@@ -113,30 +114,41 @@ class _NearSweep(_Near):
         self.errors.append(error)
         return result
 
+    def patched(
+        self, base: Run, variants: Sequence[Callable[[], Variant]], scoring: Scoring
+    ) -> Float[Tensor, "variant score"]:
+        """The first round leaves a gap where it is unsure. The second, with float32 layers, fills the gaps."""
+        self.second_round = False
+        scores = super().patched(base, variants, scoring)
+        if gaps := scores.isnan().any(1).nonzero()[:, 0].tolist():
+            self.second_round = True
+            scores[gaps] = super().patched(base, [variants[i] for i in gaps], scoring)
+        return scores
+
     def score_patched(
         self, base: Run, variants: Sequence[Variant], start: int, scoring: Scoring
     ) -> Float[Tensor, "variant score"]:
-        read, reruns = scoring.later(start), self.exact.reruns
+        read, readout, reruns = scoring.later(start), self.near_readout, self.exact.reruns
+        rows = read - self.start
+        if self.second_round:
+            output = self.exact.forward_patched(base, variants, start)[:, read - start]
+            return scoring(base, readout.close(output, rows, readout.estimate(output, rows)))
+
+        scores = torch.full((len(variants), scoring.count), torch.nan, dtype=torch.float64)
         sites = [tuple(patch[:3] for patch in variant) for variant in variants]
-        scores = torch.empty(len(variants), scoring.count, dtype=torch.float64)
-
-        def run(engine: Engine, chosen: list[int]) -> Float[Tensor, "chosen read"]:
-            output = engine.forward_patched(base, [variants[i] for i in chosen], start)[:, read - start]
-            prediction, movement = self.near_readout.close(output, read - self.start)
-            scores[chosen] = scoring(base, prediction)
-            return movement
-
-        # A site that mostly fails skips its try.
-        waiting = [i for i, site in enumerate(sites) if reruns[site] >= 2]
-        if tried := [i for i in range(len(variants)) if i not in waiting]:
-            self.errors: list[Float[Tensor, "joined score"]] = []
-            movement = run(self, tried)
-            errors = pad_sequence(self.errors)[entries([variants[i] for i in tried]).indices.argsort()]
-            scores[tried] -= errors.sum(1).cpu()
-            risks = errors.norm(dim=1).amax(-1) * movement.abs().amax(1).sqrt()
-            for index, passed in zip(tried, (risks <= RISK).tolist(), strict=True):
-                reruns[sites[index]] += -1 if passed else 1
-                waiting += [] if passed else [index]
-        if waiting:
-            run(self.exact, waiting)
+        tried = [i for i, site in enumerate(sites) if reruns[site] < 2]  # one that mostly fails skips its try
+        if not tried:
+            return scores
+        self.errors, variants = [], [variants[i] for i in tried]
+        output = self.forward_patched(base, variants, start)[:, read - start]
+        errors, movement = (
+            pad_sequence(self.errors)[entries(variants).indices.argsort()],
+            readout.estimate(output, rows),
+        )
+        safe = errors.norm(dim=1).amax(-1) * movement.abs().amax(1).sqrt() <= RISK
+        for index, passed in zip(tried, safe.tolist(), strict=True):
+            reruns[sites[index]] += -1 if passed else 1
+        if safe.any():
+            found = scoring(base, readout.close(output[safe], rows, movement[safe]))
+            scores[torch.tensor(tried)[safe.cpu()]] = found - errors[safe].sum(1).cpu()
         return scores

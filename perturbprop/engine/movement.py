@@ -65,6 +65,9 @@ class NearReadout:
 
     @cached_property
     def _sample(self) -> list[Part]:
+        """Empty if the vocabulary is too small for a sample to pay."""
+        if len(self.readout.weight) <= 2 * SAMPLED_TOKENS:
+            return []
         tokens, shares = representatives(torch.cat(self.mass, 1), SAMPLED_TOKENS)
         pieces = zip(tokens.split(self.readout.width), shares.split(self.readout.width, 1), strict=True)
         return [(self.low.of(self.readout.weight[some]), share.contiguous()) for some, share in pieces]
@@ -95,18 +98,20 @@ class NearReadout:
         change, at, linear = self._changes(output, rows)
         return Prediction(self.readout, output, lambda: Summary(linear + self._movement(change, at, self._whole)))
 
-    def close(self, output: Outputs, rows: Int[Tensor, " read"]) -> tuple[Prediction, Float[Tensor, "batch read"]]:
-        """Predictions whose mean over the rows is right, each by the cheapest way, and their movements."""
+    def estimate(self, output: Outputs, rows: Int[Tensor, " read"]) -> Float[Tensor, "batch read"]:
+        """The movement, by the cheapest way."""
+        return self._movement(*self._changes(output, rows)[:2], self._sample or self._whole)
+
+    def close(self, output: Outputs, rows: Int[Tensor, " read"], estimate: Float[Tensor, "batch read"]) -> Prediction:
+        """Predictions whose mean over the rows is right. The `estimate` is kept where it is small enough."""
         change, at, linear = self._changes(output, rows)
-        sampled = len(self.readout.weight) > 2 * SAMPLED_TOKENS
-        movement = self._movement(change, at, self._sample if sampled else self._whole)
-        # The comparisons are negated so that an overflow counts as large.
-        far = ~(movement.mean(1) <= ROUNDED_MOVEMENT * math.sqrt(len(rows)))
-        if sampled and (large := ~(movement.mean(1) <= SAMPLED_MOVEMENT) & ~far).any():
-            movement[large] = self._movement(change[large], at, self._whole)
+        normalizer, size = linear + estimate, estimate.mean(1)
+        far = ~(size <= ROUNDED_MOVEMENT * math.sqrt(len(rows)))  # an overflow counts as far
+        if self._sample and (large := (size > SAMPLED_MOVEMENT) & ~far).any():
+            normalizer[large] = linear[large] + self._movement(change[large], at, self._whole)
         if far.any():
-            movement[far] = self.readout.predict(output[far]).summary.normalizer - linear[far]
-        return Prediction(self.readout, output, lambda: Summary(linear + movement)), movement
+            normalizer[far] = self.readout.predict(output[far]).summary.normalizer
+        return Prediction(self.readout, output, lambda: Summary(normalizer))
 
 
 def representatives(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -137,15 +137,12 @@ class Trial:
         order = sorted(starts, key=starts.__getitem__)
         if not order:
             return values
-        base, start = self.run(self.plan.into), starts[order[0]][0]
+        base = self.run(self.plan.into)
         if self.scored:
-            scoring = self._scoring()
-            engine = self._engine_for(trials, base, start := min(start, int(scoring.read[-1])), scoring)
-
-            def score(batch: Sequence[int]) -> Tensor:
-                return engine.patched(base, [self.variant(trials[i]) for i in batch], scoring)
-
-            scores = torch.cat(list(in_batches(order, engine.batch_size(len(base.tokens), start), score)))
+            scoring, variants = self._scoring(), [partial(self.variant, trials[i]) for i in order]
+            scores = self._engine_for(trials, base, scoring.start(variants[0]()), scoring).patched(
+                base, variants, scoring
+            )
             values[np.ix_(order, [self.metrics.index(metric) for metric in self.scored])] = scores.numpy()
         for column, metric in enumerate(self.metrics):
             if isinstance(metric, GenerationDivergence):
