@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from perturbprop.analyses.patching.methods import check_method
 from perturbprop.errors import InputError, check_choice, check_rate
 
 if TYPE_CHECKING:
@@ -78,11 +79,7 @@ class PatchingSettings(Settings):
 
     @model_validator(mode="after")
     def _estimates_have_gradients(self) -> Self:
-        flat = {"divergence", "generation_divergence", *["kl"] * (self.direction == "perturbed_to_clean")}
-        if self.method != "exact" and (refused := flat.intersection(self.metrics)):
-            raise InputError(
-                f"The metric {min(refused)!r} has no gradient here: use method 'exact', or metric 'clean_nll'."
-            )
+        check_method(self.method, self.metrics, self.direction)
         return self
 
 

@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from perturbprop.analyses.patching.metrics import AnyMetric
+from perturbprop.analyses.patching.methods import check_method
+from perturbprop.analyses.patching.metrics import METRICS
 from perturbprop.analyses.patching.screening import merge_verified, screen
 from perturbprop.analyses.patching.sweep import Sweep, select_cells
 from perturbprop.analyses.patching.trial import Cell, Trial
 from perturbprop.engine.base import Engine
 from perturbprop.engine.model import as_model
-from perturbprop.errors import InputError, check_choice, check_count
+from perturbprop.errors import InputError, check_count
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.results.patching import Patching
-
-METHODS = ("exact", "attribution", "screened")
 
 
 def patch(
@@ -41,12 +40,10 @@ def patch(
     """Patch each component in turn, through the alignment, and score the result. See docs/api.md."""
     model = as_model(model)
     model.check(pairs)
-    check_choice("method", method, METHODS)
     check_count("top", top)
     cells = select_cells(model.n_layers, model.n_heads, component, layers, heads)
     sweep = Sweep(model, pairs, metric, cells, direction, positions, ablation, mean_over, generate, precision)
-    if method != "exact":
-        _check_gradients(sweep.metrics, direction)
+    check_method(method, [name for name, named in METRICS.items() if named in sweep.metrics], direction)
 
     def cells_of(trial: Trial, chosen: Callable[[Cell], bool] = lambda _: True) -> list[Cell]:
         places = trial.rows[:, 0].tolist() if by_position else [None]
@@ -76,14 +73,3 @@ def patch(
 
 def _integer_type(cells: Sequence[Cell]) -> str:
     return "int64" if all(cell.head is not None for cell in cells) else "Int64"
-
-
-def _check_gradients(metrics: Sequence[AnyMetric], direction: str) -> None:
-    for metric in metrics:
-        if not metric.differentiable:
-            raise InputError(f"The metric {metric.name!r} has no gradient: use method='exact', or metric='clean_nll'.")
-        if metric.name == "kl" and direction == "perturbed_to_clean":
-            raise InputError(
-                "The metric 'kl' is at its minimum on the clean run, so its gradient there is zero: "
-                "use method='exact', or metric='clean_nll'."
-            )

@@ -31,7 +31,6 @@ class Subject(NamedTuple):
 
 class Metric(ABC):
     name: str
-    differentiable = True
     averaged = False  # a mean over positions of a smooth quantity, which bfloat16 differences can serve
     reads_end = False  # read at each side's own last position, which must then be patchable
     relative = False  # of unknown scale, so that rounding is judged against its own size
@@ -84,7 +83,7 @@ class CleanNll(Metric):
 
 
 class Divergence(Metric):
-    name, differentiable = "divergence", False
+    name = "divergence"
 
     def score(self, prediction: Prediction, subject: Subject) -> Scores:
         clean = subject.clean.prediction.at(subject.pair.compared[:, 0]).best.tolist()
@@ -96,7 +95,7 @@ class Divergence(Metric):
 class GenerationDivergence:
     """Scored on continuations of the patched prompt, not on its predictions."""
 
-    name, differentiable, averaged, reads_end, relative = "generation_divergence", False, False, True, False
+    name, averaged, reads_end, relative = "generation_divergence", False, True, False
 
     def bound(self, pairs: Pairs) -> "GenerationDivergence":
         return self
