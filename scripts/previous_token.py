@@ -1,22 +1,14 @@
 """Other readings of the paper's shuffle, and the previous-token correlation that each gives on GPT-2."""
 
-import argparse
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
+from arguments import passages_and_output
 
 import perturbprop as pp
-from perturbprop.inputs.texts import select_as_paper
 from perturbprop.results.files import save_table
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--texts", default="wikitext2")
-parser.add_argument("--n", type=int, default=48)
-parser.add_argument("--out", type=Path, default=Path("outputs/previous_token.csv"))
-arguments = parser.parse_args()
-
-model, texts = pp.load_model("gpt2"), select_as_paper(pp.load_texts(arguments.texts), arguments.n)
+texts, out = passages_and_output(__doc__, 48, "outputs/previous_token.csv")
+model = pp.load_model("gpt2")
 vocabulary, rng = model.vocabulary, np.random.default_rng(0)
 whole = [one.ids.tolist() for one in vocabulary.encode(texts)]
 
@@ -59,5 +51,5 @@ for name, shuffle in readings.items():
     previous = scores.frame["previous_token"]
     others = {"pearson": previous.corr(fall), "relative": previous.corr(fall / means["entropy_clean"], "spearman")}
     rows.append({"reading": name, **found, **others})
-save_table(pd.DataFrame(rows), arguments.out)
+save_table(pd.DataFrame(rows), out)
 print(pd.DataFrame(rows).round(2).to_string())

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+import pandas as pd
+
 import perturbprop as pp
 from perturbprop.results.files import save_table
 from perturbprop.study.claims import judge
@@ -18,5 +20,16 @@ tables = {"verdicts": judge(study), **{name: study.conclusions[name] for name in
 for name in ("behavior", "geometry", "dimension", "patching", "shortlist"):
     if study.has(name):
         tables[name] = getattr(study, name).summary()
+if study.has("attention"):
+    # How much of the previous-token correlation under shuffle is depth. Entropy is in the paper's sign.
+    shuffled = study.attention.select(model="gpt2", perturbation="shuffle", rate=0.3).frame
+    fall = -shuffled.groupby(["layer", "head"])["entropy_delta"].mean()
+    heads = study.head_scores.select(model="gpt2").frame.join(fall, on=["layer", "head"])
+    tables["depth"] = pd.DataFrame(
+        {"from_layer": first}
+        | {name: rows[name].corr(rows["entropy_delta"], "spearman") for name in ("layer", "previous_token")}
+        for first in range(6)
+        for rows in [heads[heads["layer"] >= first]]
+    )
 for name, table in tables.items():
     save_table(table.round(4), arguments.out / f"{name}.csv")
