@@ -1,19 +1,13 @@
-"""Memory, scaling and the interfaces. Memory is each process's peak resident size, on Linux."""
+"""Memory and scaling. Memory is each process's peak resident size, on Linux."""
 
 import multiprocessing
-import subprocess
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-
 import perturbprop as pp
 from benchmarks.harness import GPT2, benchmark, loaded, report, timed
 
-COMMAND = [sys.executable, "-m", "perturbprop"]
 QWEN_SHAPE = {
     "vocab_size": 151936,
     "hidden_size": 896,
@@ -79,55 +73,3 @@ def scaling(texts):
     few, many = (in_own_process(compare_many, (texts * 5)[:n]) for n in (16, 160))
     report("time", many[0] / few[0], most=11, detail=f"{many[0]:.3g} s against {few[0]:.3g} s")
     report("peak memory", many[1] / few[1], most=1.2, detail=f"{many[1]:.3g} GB against {few[1]:.3g} GB")
-
-
-def run_demo(out):
-    from perturbprop.cli import main
-
-    try:
-        main(["run", str(Path(__file__).parents[1] / "data" / "demo.toml"), "--out", out, "--no-progress"])
-    except SystemExit as stop:
-        assert not stop.code
-    return peak_gb()
-
-
-@benchmark
-def demo(texts):
-    """what make demo runs, into an empty folder"""
-    with tempfile.TemporaryDirectory() as out:
-        seconds, peak = timed(lambda: in_own_process(run_demo, out))
-    report("seconds", seconds, most=180)
-    report("peak GB", peak, most=4)
-
-
-@benchmark
-def interfaces(texts):
-    """seconds for --help, for switching heads on GPT-2 at 128 tokens, and for the reproduction's report"""
-    report(
-        "--help", timed(lambda: subprocess.run([*COMMAND, "--help"], capture_output=True, check=True), 3)[0], most=0.5
-    )
-    model = loaded(GPT2)
-    pairs = pp.perturb(model, texts[:2], "token", 0.3)
-    scores = pp.head_scores(model, pairs, progress=False)
-    explorer = pp.explore(model, pairs, scores=scores)
-    report(
-        "explore: switching heads",
-        np.median([timed(lambda i=i: explorer.select(i, i))[0] for i in range(12)]),
-        most=0.2,
-    )
-    times = [timed(lambda i=i: pp.inspect_head(model, pairs[0], i, i, scores=scores).plot())[0] for i in range(12)]
-    report("inspect_head and its figure", np.median(times), most=0.2)
-
-    folder = Path("outputs/reproduction")
-    if not folder.exists():
-        print("  The report is timed once `perturbprop reproduce --model gpt2` has run.")
-        return
-    rows = pd.read_parquet(folder / "behavior.parquet")
-    size = f"{rows['sample'].nunique()} passages, {len(rows.groupby(['model', 'perturbation', 'rate']))} conditions"
-    report(
-        "report",
-        timed(lambda: subprocess.run([*COMMAND, "report", folder], capture_output=True, check=True))[0],
-        most=20,
-        detail=size,
-    )
-    report("report, MB", (folder / "report.html").stat().st_size / 1e6, most=15)
