@@ -15,7 +15,7 @@ parser = argparse.ArgumentParser(description="Exits with 1 if a target is missed
 parser.add_argument(
     "names", nargs="+", choices=["all", *BENCHMARKS], metavar="NAME", help=", ".join(["all", *BENCHMARKS])
 )
-parser.add_argument("--texts", default="wikitext2", help="wikitext2, or a file of at least 32 long passages")
+parser.add_argument("--texts", default="wikitext2", help="wikitext2, or a file of at least 64 long passages")
 parser.add_argument("--random-weights", action="store_true", help="time the models' shapes, without their weights")
 arguments = parser.parse_args()
 if arguments.random_weights:

@@ -197,10 +197,10 @@ def other_sweeps(texts):
 @benchmark
 def precision(texts):
     """the default precision's largest error against float32, in kl and clean_nll, over every head (not a timing)"""
-    for name, count in ((GPT2, 3), (PYTHIA, 3), (SMOLLM2, 1)):
+    for name, count in ((GPT2, 4), (PYTHIA, 4), (SMOLLM2, 2)):
         errors = []
         for index, (kind, length) in enumerate([("token", 128), ("shuffle", 128), ("typo", 48), ("word", 32)]):
-            pairs = pp.perturb(loaded(name), texts[16 + 4 * index :][:count], kind, 0.3, max_tokens=length)
+            pairs = pp.perturb(loaded(name), texts[48 + 4 * index :][:count], kind, 0.3, max_tokens=length)
             low, full = (
                 our_sweep(loaded(name), pairs, ["kl", "clean_nll"], precision=one)[1].frame["patched"]
                 for one in ("auto", "float32")

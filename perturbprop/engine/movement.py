@@ -17,9 +17,11 @@ from perturbprop.engine.kernels import LOG2_E, in_int8, quantized
 from perturbprop.engine.readout import Prediction, Summary, Unembedding
 
 SAMPLED_TOKENS = 10240
-# Limits on the mean movement, in nats. The sample errs by up to 1% of it, so past the first all tokens are taken.
-# Rounding to 8 bits averages out over n positions, so past the second times sqrt(n) they are taken in float32.
-SAMPLED_MOVEMENT, ROUNDED_MOVEMENT = 0.012, 0.005
+# The sample errs by up to 1% of the mean movement, so past this many nats all tokens are taken.
+SAMPLED_MOVEMENT = 0.012
+# Rounding to 8 bits errs by up to 6% of each position's movement, independently. Positions are taken in float32,
+# largest first, until the root sum of squares of the others is at most this many nats per position.
+ROUNDED_MOVEMENT = 0.0015
 
 Outputs = Float[Tensor, "batch read d_model"]
 # Some tokens' 8-bit unembedding, in bits, and the share of the base distribution that each token stands for.
@@ -105,9 +107,11 @@ class NearReadout:
     def close(self, output: Outputs, rows: Int[Tensor, " read"], estimate: Float[Tensor, "batch read"]) -> Prediction:
         """Predictions whose mean over the rows is right. The `estimate` is kept where it is small enough."""
         change, at, linear = self._changes(output, rows)
-        normalizer, size = linear + estimate, estimate.mean(1)
-        far = ~(size <= ROUNDED_MOVEMENT * math.sqrt(len(rows)))  # an overflow counts as far
-        if self._sample and (large := (size > SAMPLED_MOVEMENT) & ~far).any():
+        normalizer, (sizes, order) = linear + estimate, estimate.sort(1)
+        # Negated, so that an overflow counts as far.
+        beyond = ~(sizes.square().cumsum(1).sqrt() <= ROUNDED_MOVEMENT * len(rows))
+        far = torch.zeros_like(beyond).scatter_(1, order, beyond)
+        if self._sample and (large := estimate.masked_fill(far, 0).mean(1) > SAMPLED_MOVEMENT).any():
             normalizer[large] = linear[large] + self._movement(change[large], at, self._whole)
         if far.any():
             normalizer[far] = self.readout.predict(output[far]).summary.normalizer

@@ -80,6 +80,21 @@ def test_a_sample_of_the_vocabulary_serves_only_small_movements(model, texts, mo
     assert errors(model, pairs).max() > 5e-4
 
 
+def test_a_movement_at_one_position_is_not_hidden_by_the_mean(model):
+    torch.manual_seed(0)
+    with model.session() as engine:
+        base = torch.randn(100, 32, device=engine.device)
+        output, rows, readout = (
+            base.repeat(20, 1, 1),
+            torch.arange(100),
+            movement.NearReadout(engine.low_unembedding, base),
+        )
+        output[:, 7] += torch.randn(20, 32, device=engine.device)
+        truth = engine.readout.logits(output).logsumexp(-1)
+        close, rough = readout.close(output, rows, readout.estimate(output, rows)), readout.rough(output, rows)
+    assert (close.summary.normalizer - truth).abs().max() < 1e-5 < 1e-3 < (rough.summary.normalizer - truth).abs().max()
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
 def test_a_model_and_pairs_made_in_inference_mode(texts, kind):
     with torch.inference_mode():
