@@ -15,11 +15,11 @@ from benchmarks.limits import in_own_process, peak_gb
 from perturbprop.study.store import Store
 from tests.jupyter import click_head, jupyterlab, open_and_run
 
-# From the press of the mouse button to the first frame after the new head's patterns are drawn.
+# From the press of the mouse button to the first frame after the last of the figures is drawn.
 STOPWATCH = """() => {
     document.addEventListener("mousedown", () => { window.pressed = performance.now(); window.took = 0; }, true);
-    [...document.querySelectorAll(".js-plotly-plot")].at(-1).on("plotly_afterplot", () =>
-        requestAnimationFrame(() => setTimeout(() => { window.took = performance.now() - window.pressed; })));
+    document.querySelectorAll(".js-plotly-plot").forEach((plot) => plot.on("plotly_afterplot", () =>
+        requestAnimationFrame(() => setTimeout(() => { window.took = performance.now() - window.pressed; }))));
 }"""
 
 
@@ -97,7 +97,7 @@ def notebooks(texts):
 
 @benchmark
 def clicking(texts):
-    """seconds from a click on a head to its drawn patterns: GPT-2, 128 tokens, JupyterLab in headless Chromium"""
+    """seconds from a click on a head to the last redraw: GPT-2, 128 tokens, JupyterLab in headless Chromium"""
     from playwright.sync_api import sync_playwright
 
     code = (

@@ -53,7 +53,7 @@ class Circuits:
 
     def logits(self, layer: int, head: int, tokens: Int[Tensor, " token"]) -> Float[Tensor, "token vocab"]:
         values, writes = self.factors(layer, tokens)
-        return product(values[head], product(self.unembedding, writes[head].contiguous()))
+        return product(values[head] @ writes[head], self.unembedding)
 
     def copied(self, layer: int, tokens: Int[Tensor, " token"]) -> Bool[Tensor, "head token"]:
         """Whether each token is in the top 5 of its own row. A tie counts against it, so a dead head scores 0."""

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 import ipywidgets as widgets
-from plotly.graph_objects import Figure, FigureWidget, Scatter
+from plotly.graph_objects import Figure, FigureWidget
 
 from perturbprop.analyses.comparison import compare
 from perturbprop.analyses.patching.components import patch
@@ -61,12 +61,11 @@ class Explorer(widgets.VBox):
     def _show_measure(self, _: Any = None) -> None:
         name = self.measure.value
         figure = self._pair_figure(self.pair.value) if name == _THIS_PAIR else self._figures[name]()
-        marker = {"symbol": "square-open", "size": 21, "color": "black", "line_width": 2}
         self.heatmap.data = ()
-        self.heatmap.add_traces(
-            [*figure.data, Scatter(mode="markers", marker=marker, showlegend=False, hoverinfo="skip")]
-        )
+        self.heatmap.add_traces(figure.data)
         self.heatmap.layout = figure.layout
+        # A shape moves without the heatmap being drawn again, which a marker would not.
+        self.heatmap.add_shape(type="rect", line={"color": "black", "width": 2}, fillcolor="rgba(0,0,0,0)", opacity=1)
         for trace in self.heatmap.select_traces({"type": "heatmap"}):
             trace.on_click(self._clicked)
         self._show_choice()
@@ -83,14 +82,15 @@ class Explorer(widgets.VBox):
 
     def _show_choice(self) -> None:
         self._facts.value = self.inspection.facts_html()
-        self.heatmap.data[-1].update(x=[self.inspection.info["head"]], y=[self.inspection.info["layer"]])
+        x, y = self.inspection.info["head"], self.inspection.info["layer"]
+        self.heatmap.layout.shapes[-1].update(x0=x - 0.5, x1=x + 0.5, y0=y - 0.5, y1=y + 0.5)
 
     def select(self, layer: int, head: int, same_pair: bool = True) -> None:
         """Inspect a head, as a click on its cell does."""
         check_index("layer", layer, self._inspector.model.n_layers)
         check_index("head", head, self._inspector.model.n_heads)
         self.inspection = self._inspector.inspect(self._pairs[self.pair.value], layer, head)
-        self._show_choice()
+        self._show_choice()  # first, so that the browser draws it while the patterns are being sent
         with self._patterns.batch_update():
             self.inspection.draw_into(self._patterns, tokens=not same_pair)
 

@@ -53,7 +53,10 @@ class HeadInspection(Table):
             for row in self.scores.itertuples()
         ]
         promoted = [
-            [f"{token(row.token)} ({row.side} {row.position})", " ".join(map(token, row.promotes))]
+            [
+                f"<span style='white-space:nowrap'>{token(row.token)} ({row.side} {row.position})</span>",
+                " ".join(map(token, row.promotes)),
+            ]
             for row in self.promoted.itertuples()
         ]
         return (
