@@ -141,10 +141,8 @@ class _NearSweep(_Near):
             return scores
         self.errors, variants = [], [variants[i] for i in tried]
         output = self.forward_patched(base, variants, start)[:, read - start]
-        errors, movement = (
-            pad_sequence(self.errors)[entries(variants).indices.argsort()],
-            readout.estimate(output, rows),
-        )
+        errors = pad_sequence(self.errors)[entries(variants).indices.argsort()]
+        movement = readout.estimate(output, rows)
         safe = errors.norm(dim=1).amax(-1) * movement.abs().amax(1).sqrt() <= RISK
         for index, passed in zip(tried, safe.tolist(), strict=True):
             reruns[sites[index]] += -1 if passed else 1

@@ -33,7 +33,8 @@ class LowUnembedding:
 
     def __init__(self, readout: Unembedding, gain: Float[Tensor, " d_model"]) -> None:
         self.readout = readout
-        spread = readout.weight[:: 1 + len(readout.weight) // 4096].std(0)
+        # How much one unit of each output dimension moves the logits apart.
+        self.spread = spread = readout.weight[:: 1 + len(readout.weight) // 4096].std(0)
         # Evens out the dimensions between outputs and weights, so that a few large ones do not take all 8 bits.
         self.balance = (gain.clamp_min(gain.mean() / 100) / spread.clamp_min(spread.mean() / 1000)).sqrt()
         # A shift common to all logits changes no distribution, but would take up the few digits.
@@ -82,8 +83,9 @@ class NearReadout:
         for unembed, mass in parts:
             shift, weights = unembed(low).mul_(scale), mass[rows][:, None]
             mean.baddbmm_(weights, shift.mT)
-            total.baddbmm_(weights, shift.exp2_().mT)
-        return (total.log() - mean * math.log(2))[:, 0].T
+            # Less one, or a sum near 1 would swallow the terms of unlikely tokens.
+            total.baddbmm_(weights, shift.exp2_().sub_(1).mT)
+        return (total.log1p() - mean * math.log(2))[:, 0].T
 
     def _changes(self, output: Outputs, rows: Int[Tensor, " read"]) -> tuple[Outputs, Any, Float[Tensor, "batch read"]]:
         """The change, the rows as a slice if they are one, and the normalizer to first order."""
@@ -107,7 +109,10 @@ class NearReadout:
     def close(self, output: Outputs, rows: Int[Tensor, " read"], estimate: Float[Tensor, "batch read"]) -> Prediction:
         """Predictions whose mean over the rows is right. The `estimate` is kept where it is small enough."""
         change, at, linear = self._changes(output, rows)
-        normalizer, (sizes, order) = linear + estimate, estimate.sort(1)
+        # A large change may lift one unlikely token, which the sample lacks. So each position counts for at least
+        # what it would move a uniform distribution.
+        uniform = (change * self.low.spread).square().sum(-1) / 2
+        normalizer, (sizes, order) = linear + estimate, torch.maximum(estimate, uniform).sort(1)
         # Negated, so that an overflow counts as far.
         beyond = ~(sizes.square().cumsum(1).sqrt() <= ROUNDED_MOVEMENT * len(rows))
         far = torch.zeros_like(beyond).scatter_(1, order, beyond)

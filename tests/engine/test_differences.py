@@ -100,3 +100,11 @@ def test_a_model_and_pairs_made_in_inference_mode(texts, kind):
     with torch.inference_mode():
         bridge = boot(tiny_hf(kind))
         assert errors(bridge, pp.perturb(bridge, texts[:1], "typo", max_tokens=30)).max() < 5e-4
+
+
+@pytest.mark.hub
+def test_induction_heads_that_lift_unlikely_tokens(gpt2):
+    rng = np.random.default_rng(0)
+    half, other = rng.choice(gpt2.vocabulary.ordinary, (2, 40)).tolist()
+    pairs = pp.Pairs.from_tokens(gpt2, [[50256, *half, *half]], [[50256, *other, *half]])
+    assert errors(gpt2, pairs, layers=[7, 9, 10]).max() < 5e-4

@@ -140,10 +140,9 @@ class Trial:
         base = self.run(self.plan.into)
         if self.scored:
             scoring, variants = self._scoring(), [partial(self.variant, trials[i]) for i in order]
-            scores = self._engine_for(trials, base, scoring.start(variants[0]()), scoring).patched(
-                base, variants, scoring
-            )
-            values[np.ix_(order, [self.metrics.index(metric) for metric in self.scored])] = scores.numpy()
+            engine = self._engine_for(trials, base, scoring.start(variants[0]()), scoring)
+            columns = [self.metrics.index(metric) for metric in self.scored]
+            values[np.ix_(order, columns)] = engine.patched(base, variants, scoring).numpy()
         for column, metric in enumerate(self.metrics):
             if isinstance(metric, GenerationDivergence):
                 values[order, column] = self._generated([trials[i] for i in order], base)
