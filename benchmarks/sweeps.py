@@ -30,7 +30,7 @@ def lens_sweep(model, pairs, metric_of, batches, heads):
     This is what `get_act_patch_attn_head_out_all_pos` calls. Every head costs it one whole forward pass, so only
     the first `heads` are timed, and scaled.
     """
-    bridge, cells = (model.bridge, pd.DataFrame(np.ndindex(model.n_layers, model.n_heads), columns=["layer", "head"]))
+    bridge, cells = model.bridge, pd.DataFrame(np.ndindex(model.n_layers, model.n_heads), columns=["layer", "head"])
 
     def sweep(size, count):
         clean, perturbed = stacked(model, pairs[:size])

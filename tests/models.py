@@ -29,7 +29,7 @@ _SETTINGS = {
 @cache
 def tokenizer(size=2200):
     backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = (pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[END], initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(pp.load_texts("sample"), trainer)

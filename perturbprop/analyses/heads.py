@@ -48,7 +48,7 @@ def head_scores(
         previous = _offset_attention(engine, [pair.clean_tokens for pair in pairs], 1, [1], bar.update)
         sequences, length = repeated_sequences(model, pairs.protocol, seed)
         repeats = _offset_attention(engine, sequences, len(sequences[0]) - length, [length, length - 1], bar.update)
-        circuits, tokens = (Circuits(model.bridge, pairs.protocol), copying_tokens(model, seed).to(engine.device))
+        circuits, tokens = Circuits(model.bridge, pairs.protocol), copying_tokens(model, seed).to(engine.device)
         copied = []
         for layer in range(model.n_layers):
             copied += circuits.copied(layer, tokens).sum(-1).tolist()

@@ -42,7 +42,7 @@ class Explorer(widgets.VBox):
         names = [(f"{pair.sample}: {visible(pair.clean_text[:40])}", index) for index, pair in enumerate(pairs)]
         self.pair = widgets.Dropdown(options=names, description="Pair", layout={"width": "26em"})
         self.measure = widgets.Dropdown(options=[_THIS_PAIR, *makers], description="Measure", layout={"width": "26em"})
-        self.heatmap, self._facts, self._diff = (FigureWidget(), widgets.HTML(layout={"flex": "1"}), widgets.HTML())
+        self.heatmap, self._facts, self._diff = FigureWidget(), widgets.HTML(layout={"flex": "1"}), widgets.HTML()
         start = self._inspector.scores.frame.sort_values("induction").iloc[-1]
         self.inspection = self._inspector.inspect(pairs[0], int(start["layer"]), int(start["head"]))
         self._patterns = FigureWidget(self.inspection.plot())

@@ -56,7 +56,7 @@ class Inspector:
 
     def patterns(self, pair: Pair) -> Patterns:
         """Both sides' attention between aligned tokens, with keys summed into the spans that end at them."""
-        key, kept = (tuple(part.numpy().tobytes() for part in (*pair.tokens, pair.alignment)), self.kept.patterns)
+        key, kept = tuple(part.numpy().tobytes() for part in (*pair.tokens, pair.alignment)), self.kept.patterns
         if key not in kept:
             if not len(pair.alignment):
                 raise InputError("No token of this pair is aligned, so there is nothing to lay side by side.")
@@ -83,7 +83,7 @@ class Inspector:
         )
 
     def inspect(self, pair: Pair, layer: int, head: int) -> HeadInspection:
-        patterns, entropy = (self.patterns(pair)[:, layer, head], self.entropy(pair, layer, head).double().numpy())
+        patterns, entropy = self.patterns(pair)[:, layer, head], self.entropy(pair, layer, head).double().numpy()
         rows = np.arange(len(pair.alignment))
         frame = pd.DataFrame(
             {

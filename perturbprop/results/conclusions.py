@@ -100,7 +100,7 @@ class Signatures(Disruption):
         features = behavior.join(deeper).reset_index() if deeper else behavior.reset_index()
         parts = []
         for labels, rows in split(features[~features["perturbation"].isin([ATTACK, CONTROL])], ["model", "rate"]):
-            classes, folds = (pd.factorize(rows["perturbation"])[0], rows["sample"].to_numpy() // GROUP_SIZE % 10)
+            classes, folds = pd.factorize(rows["perturbation"])[0], rows["sample"].to_numpy() // GROUP_SIZE % 10
             if classes.max() < 1 or len(set(folds)) < 2 or rows["sample"].nunique() < 2 * GROUP_SIZE:
                 continue
             hits = [

@@ -30,7 +30,7 @@ def estimate(study: Study, folder: Path | None) -> pd.DataFrame:
     rows = []
     try:
         for (model, analysis), own in tasks.items():
-            source, units = (Source.of(study, plan.models[model]), [unit for task in own for unit in task.units])
+            source, units = Source.of(study, plan.models[model]), [unit for task in own for unit in task.units]
             perform(source, "estimate", None)
             trials = _trials(plan, analysis, own)
             began = time.perf_counter()

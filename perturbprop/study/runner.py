@@ -67,7 +67,7 @@ def run_studies(
 def _run_model(name: str, plan: Plan, store: Store, executor: Executor, progress: bool) -> None:
     from perturbprop.study.work import Source
 
-    model, tasks = (plan.models[name], plan.tasks(store.pending(unit for unit in plan.units if unit.model == name)))
+    model, tasks = plan.models[name], plan.tasks(store.pending(unit for unit in plan.units if unit.model == name))
     from_hub = isinstance(model, str) and not os.path.isdir(model)
     same_revision = store.manifest["models"].get(name, {}).get("revision") == plan.study.revisions.get(name)
     if not tasks and from_hub and same_revision:

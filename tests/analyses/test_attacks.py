@@ -54,7 +54,7 @@ def test_pretrained_models_under_no_grad(texts, name):
 @pytest.mark.parametrize(("kind", "engine"), [("gpt2", "fused"), ("qwen2", "fused"), ("gpt_neox", "hooks")])
 @torch.no_grad()
 def test_gradient_matches_finite_differences(kind, engine):
-    model, hf, tokens = (pp.load_model(tiny(kind)[0], engine=engine), tiny_hf(kind).double(), torch.arange(300, 320))
+    model, hf, tokens = pp.load_model(tiny(kind)[0], engine=engine), tiny_hf(kind).double(), torch.arange(300, 320)
     for position in (0, 4, 17):
         with model.session() as running:
             gradient = Search(running, tokens, [], make_strategy(model, 1, "exact", "nll", None)).gradient(position)

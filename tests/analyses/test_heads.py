@@ -16,7 +16,7 @@ def unfactored_copying(hf, tokens, folded):
             reads, writes = block.attn.c_attn.weight[:, 64:].split(8, 1), block.attn.c_proj.weight.split(8)
         else:
             first, last, centres = block.input_layernorm, hf.model.norm, False
-            reads, writes = (block.self_attn.v_proj.weight.T.split(8, 1), block.self_attn.o_proj.weight.T.split(8))
+            reads, writes = block.self_attn.v_proj.weight.T.split(8, 1), block.self_attn.o_proj.weight.T.split(8)
 
         def fold(norm, centres=centres):
             return (torch.eye(32) - centres / 32) @ norm.weight.diag() if folded else torch.eye(32)

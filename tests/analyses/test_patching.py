@@ -155,7 +155,7 @@ def test_position_selection(model, texts, positions):
 def test_by_position(texts, kind):
     bridge, hf = tiny(kind)
     pairs = pp.perturb(bridge, texts[:1], "typo", 0.1, max_tokens=14)
-    pair, frame = (pairs[0], pp.patch(bridge, pairs, component=["residual", "head"], heads=1, by_position=True).frame)
+    pair, frame = pairs[0], pp.patch(bridge, pairs, component=["residual", "head"], heads=1, by_position=True).frame
     assert len(frame) == 6 * len(pair.alignment)
     for row in frame.itertuples():
         rows = pair.alignment[pair.alignment[:, 0] == row.position]
@@ -186,7 +186,7 @@ def test_the_last_position_is_patchable_for_logit_diff_without_changing_other_me
 )
 def test_attribution_is_the_slope_of_a_small_patch(texts, kind, engine, direction):
     model, hf = pp.load_model(tiny(kind)[0], engine=engine), tiny_hf(kind).double()
-    pairs, into = (pp.perturb(model, texts[:1], "typo", 0.1, max_tokens=15), int(direction == "clean_to_perturbed"))
+    pairs, into = pp.perturb(model, texts[:1], "typo", 0.1, max_tokens=15), int(direction == "clean_to_perturbed")
     pair, metrics = pairs[0], ["clean_nll", pp.LogitDiff(7, 9), peak, *["kl"] * into]
     with torch.inference_mode():
         frame = pp.patch(

@@ -87,7 +87,7 @@ def make_attacks(
         engine.expect_heavy_use()
         strategy = replace(strategy, ordinary=strategy.ordinary.to(engine.device))
         for sample, clean, positions, rng in plans:
-            search, control, steps = (Search(engine, torch.from_numpy(clean), positions, strategy), clean.copy(), [])
+            search, control, steps = Search(engine, torch.from_numpy(clean), positions, strategy), clean.copy(), []
             for index, position in enumerate(positions):
                 began, evaluated = time.perf_counter(), search.evaluated
                 step = search.step(position)

@@ -110,7 +110,7 @@ def fill(
     figure.layout.title.text = plain(title)
     for trace, values in zip(figure.data, (*patterns, patterns[1] - patterns[0]), strict=False):
         trace.z = values.astype(float).round(4)  # a widget sends these as text, and short numbers draw sooner
-    figure.data[3].y, figure.data[4].y = (tokens["entropy_clean"].to_numpy(), tokens["entropy_perturbed"].to_numpy())
+    figure.data[3].y, figure.data[4].y = tokens["entropy_clean"].to_numpy(), tokens["entropy_perturbed"].to_numpy()
     if relabel:
         _label(figure, tokens)
     return figure
