@@ -57,8 +57,8 @@ class Engine(ABC):
         return max(1, self.budget // (4 * max(1, floats)))
 
     def batch_size(self, length: int, start: int = 0) -> int:
-        """How many sequences to run at once. On the CPU, batches past 768 rows only miss the cache."""
-        rows = 768 if self.device.type == "cpu" else 32768
+        """How many sequences to run at once. On the CPU, batches past 1,100 rows only miss the cache."""
+        rows = 1100 if self.device.type == "cpu" else 32768
         return max(1, min(self.fitting(self.working_floats(length, start)), round(rows / max(1, length - start))))
 
     def kept_floats(self, length: int, names: Sequence[str]) -> int:
