@@ -11,7 +11,7 @@ import torch
 from perturbprop.analyses.attention import measure_attention
 from perturbprop.analyses.behavior import measure_behavior
 from perturbprop.analyses.geometry import Cloud, Residuals
-from perturbprop.analyses.rows import Block, to_frame
+from perturbprop.analyses.rows import Block, Rows
 from perturbprop.engine.activations import Run, hook_names
 from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
@@ -58,7 +58,7 @@ def compare(
 
     samples = sorted({sample for condition in conditions for sample in condition.samples})
     by_sample = [{pair.sample: pair for pair in condition} for condition in conditions]
-    found: dict[str, dict[int, list[Block]]] = defaultdict(lambda: defaultdict(list))
+    found: dict[str, dict[int, Rows]] = defaultdict(lambda: defaultdict(Rows))
     with model.session() as engine, progress_bar(len(samples), "compare", progress) as bar:
         if len(conditions) >= 4:
             engine.expect_heavy_use()
@@ -68,11 +68,11 @@ def compare(
             members = [{sample: own[sample] for sample in group if sample in own} for own in by_sample]
             pooled = len(group) == GROUP_SIZE or start == 0
             for index, table, rows in comparer.group(group, members, pooled, batch_size):
-                found[table][index].append(rows)
+                found[table][index].add(rows)
             bar.update(len(group))
     frames = {
         table: pd.concat(
-            [to_frame(parts[i], model=model.name, **conditions[i].condition) for i in sorted(parts)], ignore_index=True
+            [parts[i].to_frame(model=model.name, **conditions[i].condition) for i in sorted(parts)], ignore_index=True
         )
         for table, parts in found.items()
     }

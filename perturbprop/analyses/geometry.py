@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from perturbprop.analyses.rows import Block, block, to_frame
+from perturbprop.analyses.rows import Block, Rows, block
 from perturbprop.engine.activations import FINAL_NORM, Run, hook_names
 from perturbprop.engine.base import Engine
 from perturbprop.engine.model import as_model
@@ -188,4 +188,4 @@ def propagation(model: Any, pair: Pair, *, drop_dimensions: int = 5) -> Propagat
         cosine=cosines,
         change=1 - cosines,
     )
-    return PropagationMap(to_frame([rows], model=model.name), model.describe(engine))
+    return PropagationMap(Rows([rows]).to_frame(model=model.name), model.describe(engine))

@@ -10,7 +10,7 @@ from scipy.stats import binomtest
 from torch import Tensor
 
 from perturbprop.analyses.circuits import Circuits
-from perturbprop.analyses.rows import block, to_frame
+from perturbprop.analyses.rows import Rows, block
 from perturbprop.engine.activations import Run, hook_names
 from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
@@ -61,7 +61,7 @@ def head_scores(
     for name, (low, high) in bounds.items():
         scores |= {f"{name}_low": low, f"{name}_high": high}
     layers, heads = np.divmod(np.arange(len(copied)), model.n_heads)
-    frame = to_frame([block(layer=layers, head=heads, **scores)], model=model.name)
+    frame = Rows([block(layer=layers, head=heads, **scores)]).to_frame(model=model.name)
     return HeadScores(frame, {**model.describe(engine), "protocol": pairs.protocol, "passages": len(pairs)})
 
 

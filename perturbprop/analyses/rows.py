@@ -1,6 +1,6 @@
 """Collecting result rows a block at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,33 @@ def block(**columns: Any) -> Block:
     return dict(zip(columns, (array.flatten() for array in np.broadcast_arrays(*arrays)), strict=True))
 
 
-def to_frame(blocks: Iterable[Block], **labels: Any) -> pd.DataFrame:
-    """One table from blocks with the same columns, after columns that hold the constant `labels`."""
-    parts = list(blocks)
-    if not parts:
-        return pd.DataFrame()
-    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    wide = {name: values.astype(float) if values.dtype == np.float32 else values for name, values in columns.items()}
-    return pd.DataFrame({**labels, **wide})
+class Rows:
+    """Blocks with the same columns, joined as they come.
+
+    Small arrays that outlive the activations around them split the heap, which then grows by megabytes with every
+    passage. Joining blocks of like size keeps about log n of them, for n log n of copying.
+    """
+
+    def __init__(self, blocks: Iterable[Block] = ()) -> None:
+        self.parts: list[Block] = []
+        self.count = 0
+        for one in blocks:
+            self.add(one)
+
+    def add(self, rows: Block) -> None:
+        self.parts.append(rows)
+        self.count += 1
+        # Like a binary counter: there is one part for each set bit of the count.
+        first = self.count.bit_count() - 1
+        self.parts[first:] = [_joined(self.parts[first:])]
+
+    def to_frame(self, **labels: Any) -> pd.DataFrame:
+        """One table, after columns that hold the constant `labels`."""
+        if not self.parts:
+            return pd.DataFrame()
+        columns = _joined(self.parts).items()
+        return pd.DataFrame(labels | {name: x.astype(float) if x.dtype == np.float32 else x for name, x in columns})
+
+
+def _joined(blocks: Sequence[Block]) -> Block:
+    return {name: np.concatenate([one[name] for one in blocks]) for name in blocks[0]}

@@ -63,10 +63,10 @@ def causal_test(
     sweep = Sweep(model, pairs, metric, cells, direction, "all", ablation, None, 32, "float32")
     with model.session() as engine:
         engine.expect_heavy_use()
-        blocks = [
+        frame = sweep.frame(
             sweep.rows(trial, trial.exact(list(distinct))[[distinct[one] for one in sets]], draw=draws, k=counts)
             for trial in sweep.trials(engine, "causal test", progress)
-        ]
+        )
     top = [f"{layer}.{head}" for layer, head in zip(layers[: sizes[-1]], heads, strict=False)]
     name = score if isinstance(scores, HeadScores) else "given"
-    return CausalTest(sweep.frame(blocks), {**sweep.describe(engine), "score": name, "heads": top})
+    return CausalTest(frame, {**sweep.describe(engine), "score": name, "heads": top})

@@ -11,6 +11,7 @@ from perturbprop.analyses.patching.metrics import METRICS
 from perturbprop.analyses.patching.screening import merge_verified, screen
 from perturbprop.analyses.patching.sweep import Sweep, select_cells
 from perturbprop.analyses.patching.trial import Cell, Trial
+from perturbprop.analyses.rows import Block
 from perturbprop.engine.base import Engine
 from perturbprop.engine.model import as_model
 from perturbprop.errors import InputError, check_count
@@ -50,13 +51,13 @@ def patch(
         return [one for cell in cells for place in places if chosen(one := cell._replace(position=place))]
 
     def table(engine: Engine, exact: bool, chosen: Callable[[Cell], bool] = lambda _: True) -> pd.DataFrame:
-        blocks = []
-        for trial in sweep.trials(engine, "patch" if exact else "attribution", progress):
+        def rows(trial: Trial) -> Block:
             own = cells_of(trial, chosen)
             values = trial.exact([[cell] for cell in own]) if exact else trial.estimate(own)
             labels = np.array(own, dtype=object).reshape(-1, 4).T
-            blocks.append(sweep.rows(trial, values, **dict(zip(Cell._fields, labels, strict=True)), exact=[exact]))
-        frame = sweep.frame(blocks)
+            return sweep.rows(trial, values, **dict(zip(Cell._fields, labels, strict=True)), exact=[exact])
+
+        frame = sweep.frame(map(rows, sweep.trials(engine, "patch" if exact else "attribution", progress)))
         return frame.astype({"layer": "int64", "head": _integer_type(cells), "position": "Int64"})
 
     with model.session() as engine:

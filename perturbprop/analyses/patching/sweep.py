@@ -1,6 +1,6 @@
 """What every sweep shares: the cells, checked settings, one trial per pair, and the rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from perturbprop.analyses.behavior import NOTHING_COMPARED
 from perturbprop.analyses.patching.metrics import AnyMetric, Metric, as_list, resolve_metrics
 from perturbprop.analyses.patching.trial import SITES, Cell, Intervention, Trial, Values, ends_aligned
-from perturbprop.analyses.rows import Block, block, to_frame
+from perturbprop.analyses.rows import Block, Rows, block
 from perturbprop.engine.base import Engine
 from perturbprop.engine.model import PRECISIONS, Model
 from perturbprop.errors import InputError, check_choice, check_count, check_index
@@ -132,8 +132,8 @@ class Sweep:
             reason=np.where(np.isnan(clean), NOTHING_COMPARED, ""),
         )
 
-    def frame(self, blocks: Sequence[Block]) -> pd.DataFrame:
-        return to_frame(blocks, model=self.model.name, **self.pairs.condition)
+    def frame(self, blocks: Iterable[Block]) -> pd.DataFrame:
+        return Rows(blocks).to_frame(model=self.model.name, **self.pairs.condition)
 
     def describe(self, engine: Engine) -> dict[str, Any]:
         return {
