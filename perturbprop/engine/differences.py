@@ -101,8 +101,8 @@ class _NearSweep(_Near):
             read = scoring.later(start)
             prediction = self.near_readout.tangent(self.output[:, read - start], read - start)
             ends = [end for anchor in self.anchors.values() for end in anchor]
-            found = [torch.autograd.grad(one, ends, retain_graph=True) for one in scoring(base, prediction)[0]]
-        joined = [torch.cat(per_score) for per_score in zip(*found, strict=True)]
+            found = [list(torch.autograd.grad(one, ends, retain_graph=True)) for one in scoring(base, prediction)[0]]
+        joined = [torch.cat([one.pop(0) for one in found]) for _ in ends]  # each is freed as it is copied
         self.slopes = {linear: Ends(*joined[2 * i : 2 * i + 2]) for i, linear in enumerate(self.anchors)}
         self.anchors = {linear: Ends(x.detach(), y.detach()) for linear, (x, y) in self.anchors.items()}
         self.output, self.second_round = self.output.detach(), False

@@ -13,6 +13,7 @@ from perturbprop.errors import InputError
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
+KEPT_BYTES = 1 << 30
 
 
 def default_budget(device: torch.device) -> int:
@@ -22,17 +23,34 @@ def default_budget(device: torch.device) -> int:
     return min(psutil.virtual_memory().available // 2, 3 << 29)
 
 
-@cache
-def keep_freed_memory() -> None:
-    """Have glibc keep up to 1 GiB of freed memory for reuse, from now on.
+class Heap:
+    """Has glibc keep freed memory for reuse, from now on. Other C libraries are left alone.
 
     By default it hands each layer's activations back to the system, and faulting them in again takes up to a
     quarter of a sweep's time.
     """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 1 << 30)
+
+    def __init__(self) -> None:
+        self.libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+        self.least = _resident()
+        if self.libc:
+            trim_threshold, mmap_threshold = -1, -3
+            self.libc.mallopt(mmap_threshold, 32 << 20)
+            self.libc.mallopt(trim_threshold, KEPT_BYTES)
+
+    def release(self) -> None:
+        """Hand free memory back once the process has grown by `KEPT_BYTES`. On its own, glibc frees only the top."""
+        if self.libc and _resident() > self.least + KEPT_BYTES:
+            self.libc.malloc_trim(0)
+            self.least = _resident()
+        self.least = min(self.least, _resident())
+
+
+process_heap = cache(Heap)
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss
 
 
 def _out_of_memory(error: Exception) -> bool:

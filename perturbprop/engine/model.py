@@ -12,7 +12,7 @@ import torch
 from perturbprop.engine.base import Engine
 from perturbprop.engine.differences import DifferencingEngine
 from perturbprop.engine.hooks import HooksEngine, all_modules, has_user_hooks
-from perturbprop.engine.memory import default_budget, keep_freed_memory
+from perturbprop.engine.memory import default_budget, process_heap
 from perturbprop.engine.weights import unsupported_structure
 from perturbprop.errors import InputError, check_choice
 from perturbprop.inputs.pair import Pair
@@ -108,7 +108,7 @@ class Model:
     @contextmanager
     def session(self, through_hooks: bool = False) -> Iterator[Engine]:
         """An engine over the weights and hooks as they are now. The model's modes are restored afterwards."""
-        keep_freed_memory()
+        heap = process_heap()
         training = [module for module in all_modules(self.bridge) if module.training]
         try:
             for module in training:
@@ -118,6 +118,7 @@ class Model:
         finally:
             for module in training:
                 module.training = True
+            heap.release()
 
     def _engine(self, through_hooks: bool) -> Engine:
         device = self.bridge.embed.original_component.weight.device
