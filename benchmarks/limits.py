@@ -62,14 +62,27 @@ def memory(texts):
     report("GPT-2 large", in_own_process(every_analysis, "openai-community/gpt2-large", texts, 128, 8), most=12)
 
 
-def compare_many(texts):
-    model = loaded(GPT2)
-    return timed(lambda: pp.compare(model, pp.perturb(model, texts, "token"), generate=0, progress=False))[0], peak_gb()
+def on_many(work, texts):
+    model, quiet = loaded(GPT2), {"progress": False}
+
+    def pairs():
+        return pp.perturb(model, texts, "token")
+
+    with tempfile.TemporaryDirectory() as out:
+        works = {
+            "compare": lambda: pp.compare(model, pairs(), generate=0, **quiet),
+            "patch": lambda: pp.patch(model, pairs(), layers=[10, 11], **quiet),
+            "head_scores": lambda: pp.head_scores(model, texts, **quiet),
+            "hotflip": lambda: pp.hotflip(model, texts, search="fast", **quiet),
+            "study": lambda: pp.Study(models=model, texts=texts, perturbations="typo", rates=0.3).run(out, **quiet),
+        }
+        return timed(works[work])[0], peak_gb()
 
 
 @benchmark
 def scaling(texts):
-    """compare on 160 passages against 16"""
-    few, many = (in_own_process(compare_many, (texts * 5)[:n]) for n in (16, 160))
-    report("time", many[0] / few[0], most=11, detail=f"{many[0]:.3g} s against {few[0]:.3g} s")
-    report("peak memory", many[1] / few[1], most=1.2, detail=f"{many[1]:.3g} GB against {few[1]:.3g} GB")
+    """ten times the passages, each count in a process of its own"""
+    for work, n in {"compare": 16, "patch": 8, "head_scores": 32, "hotflip": 1, "study": 16}.items():
+        few, many = (in_own_process(on_many, work, (texts * 5)[:count]) for count in (n, 10 * n))
+        report(f"{work} from {n}: time", many[0] / few[0], most=11, detail=f"{many[0]:.3g} s against {few[0]:.3g} s")
+        report("  peak memory", many[1] / few[1], most=1.2, detail=f"{many[1]:.3g} GB against {few[1]:.3g} GB")
