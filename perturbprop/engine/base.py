@@ -23,6 +23,7 @@ class Engine(ABC):
     readout: Readout
     output_width: int  # of what `forward` returns
     pads: bool  # whether sequences of unequal length may share a batch
+    cuts = True  # whether positions that are not read may be left off the end
     resume_names: Sequence[str] = ()  # what a run must keep to serve as a `base`
     generate_names: Sequence[str] = ()  # what it must keep to be continued by `generate`
 
@@ -106,7 +107,7 @@ class Engine(ABC):
             yield batch
 
     def rerun(self, base: Run, tokens: Tokens, start: int) -> Run:
-        """`base` after its tokens changed from `start` on."""
+        """The run of `tokens`, whose first `start` positions are `base`'s."""
         kept: dict[str, Tensor] = {}
         output = self.forward(tokens[None], keeping(base.activations, kept), base, start)
         whole = {name: torch.cat([base.activations[name][:start], new[0]]) for name, new in kept.items()}

@@ -38,6 +38,9 @@ class HooksEngine(Engine):
     def __init__(self, bridge: Any, context: int, budget: int) -> None:
         super().__init__(bridge, context, budget)
         self.output_width = 2 * self.d_vocab  # the logits, and their softmax
+        # A user's hook may address any position, so it is always shown the whole sequence.
+        self.user_hooks = has_user_hooks(bridge)
+        self.cuts = not self.user_hooks
 
     def working_floats(self, length: int, start: int) -> int:
         return length * (4 * self.d_vocab + 32 * self.d_model + 4 * self.n_heads * length)
@@ -63,15 +66,13 @@ class HooksEngine(Engine):
         return self._call(tokens, hooks, start)[:, start:]
 
     def generate(self, runs: Sequence[Run], steps: int) -> list[list[int]]:
-        # A user's hook may address any position, so it is shown the whole sequence at every step.
-        recompute = has_user_hooks(self.bridge)
         continuations: dict[int, list[int]] = {}
         for length in {len(run.tokens) for run in runs}:
             rows = [i for i, run in enumerate(runs) if len(run.tokens) == length]
             tokens, past = torch.stack([runs[i].tokens for i in rows]), None
             hooks = patch_hooks([runs[i].patches for i in rows])
             for _ in range(min(steps, self.context - length + 1)):
-                if past is None or recompute:
+                if past is None or self.user_hooks:
                     logits, past = self._call(tokens, hooks, return_type="logits_and_cache", use_cache=True)
                 else:
                     logits = self.bridge(tokens[:, -1:], past_key_values=past)

@@ -72,7 +72,7 @@ def norm(component: Any) -> Map:
     def rms_norm(x: Tensor) -> Tensor:
         wide = x.float()
         square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / len(gain)
-        return (wide * (square + module.variance_epsilon).rsqrt()).to(x.dtype) * gain
+        return (wide * (square + module.variance_epsilon).rsqrt()).to(x.dtype).mul_(gain)
 
     return rms_norm
 

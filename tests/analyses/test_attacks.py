@@ -6,7 +6,7 @@ import perturbprop as pp
 from perturbprop.analyses.attacks.attack import make_strategy
 from perturbprop.analyses.attacks.search import Search
 from tests import oracle
-from tests.models import FUSED, boot, pretrained, tiny, tiny_hf
+from tests.models import DEVICE, FUSED, boot, pretrained, tiny, tiny_hf
 
 
 def check_steps(model, hf, pair, candidates, objective="nll", tolerance=1e-4):
@@ -108,6 +108,18 @@ def test_fast_search_shortlists_by_own_surprisal_too_where_that_counts(model, te
         differs.append(step["new_token"] != allowed[later[allowed].argmax()])
         tokens[position] = step["new_token"] if step["accepted"] else tokens[position]
     assert any(differs) == (objective == "nll")
+
+
+@pytest.mark.parametrize("search", ["exact", "fast"])
+def test_a_users_hook_sees_the_whole_passage(texts, search):
+    def halve_one_position(activation, hook):
+        return activation * torch.where(torch.arange(activation.shape[1]).flip(0) == 3, 0.5, 1)[:, None].to(activation)
+
+    bridge = boot(tiny_hf("gpt2"))
+    bridge.add_hook("blocks.1.hook_resid_post", halve_one_position)
+    pair = pp.hotflip(bridge, texts[:1], 0.5, candidates=6, search=search, max_tokens=20)[0][0]
+    logits = bridge(pair.perturbed_tokens[None].to(DEVICE))[0].detach().cpu()
+    assert pair.steps[-1]["loss"] == pytest.approx(oracle.nll(logits, pair.perturbed_tokens), abs=1e-4)
 
 
 def test_attack_against_control_and_transfer(model, texts):

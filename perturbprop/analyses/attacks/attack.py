@@ -97,7 +97,7 @@ def make_attacks(
                 random_token = rng.choice(ordinary[ordinary != clean[position]])
                 control[position] = random_token if step["accepted"] else clean[position]
                 bar.update()
-            attacks.add_tokens(sample, clean, np.array(search.run.tokens.tolist()))
+            attacks.add_tokens(sample, clean, np.array(search.tokens.tolist()))
             attacks.items[-1] = replace(attacks.items[-1], steps=tuple(steps))
             controls.add_tokens(sample, clean, control)
     return attacks.build(ATTACK, rate), controls.build(CONTROL, rate)

@@ -1,7 +1,7 @@
 """HotFlip's greedy search on one passage (Ebrahimi et al. 2018, as Chan et al. 2026 apply it)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,13 +32,18 @@ class Strategy:
 
 
 class Search:
-    """The current tokens of one passage, their run, and the loss of each token that the objective counts."""
+    """The current tokens of one passage, and the loss of each token that the objective counts.
+
+    `run` holds for the first `valid` positions. A step reads only the positions before its own, so after a flip the
+    later ones are run again only as far as a step needs them.
+    """
 
     def __init__(
         self, engine: Engine, tokens: Int[Tensor, " pos"], positions: Sequence[int], strategy: Strategy
     ) -> None:
         self.engine, self.strategy, self.precision = engine, strategy, engine.precision
         self.run = engine.run([tokens], engine.generate_names)[0]
+        self.tokens, self.valid = self.run.tokens.clone(), len(tokens)
         # Entry t of the weights and the losses belongs to token t + 1.
         self.weights = torch.ones(len(tokens) - 1, device=engine.device)
         if strategy.objective == "untouched":
@@ -55,7 +60,7 @@ class Search:
         def loss(rest: Run) -> list[Tensor]:
             return [(token_losses(rest) * self.weights[position:]).sum()]
 
-        _, (gradients,) = self.engine.gradients(self.run.tokens, [EMBEDDING], loss, self.run, position)
+        _, (gradients,) = self.engine.gradients(self.tokens, [EMBEDDING], loss, self.run, position)
         return gradients[EMBEDDING][0]
 
     def own_losses(self, position: int) -> Float[Tensor, " vocab"]:
@@ -67,7 +72,7 @@ class Search:
 
     def shortlist(self, position: int, own_losses: Float[Tensor, " vocab"]) -> Candidates:
         embedding = affine(self.engine.bridge.embed)[0]
-        allowed = self.strategy.ordinary[self.strategy.ordinary != self.run.tokens[position]]
+        allowed = self.strategy.ordinary[self.strategy.ordinary != self.tokens[position]]
         scores = product(self.gradient(position)[None].to(embedding.dtype), embedding)[0, allowed].float()
         size = min(self.strategy.candidates, len(allowed))
         if self.strategy.search == "fast":
@@ -75,26 +80,34 @@ class Search:
             scores[(scores + own_losses[allowed]).topk((size + 1) // 2).indices] = torch.inf
         return allowed[scores.topk(size).indices]
 
+    def _length(self, stop: int) -> int:
+        """How many tokens to run for the outputs before `stop`."""
+        return stop if self.engine.cuts else len(self.tokens)
+
     def _later_losses(
         self, engine: Engine, position: int, candidates: Candidates, stop: int
     ) -> Float[Tensor, "candidate later"]:
         """With each candidate at `position`, the losses of the tokens after it, up to token `stop`."""
-        current = self.run.tokens
+        current, length = self.tokens, self._length(stop)
         if stop == position:
             return torch.zeros(len(candidates), 0, device=engine.device)
 
         def work(batch: Any) -> Tensor:
-            tokens = current[:stop].repeat(len(batch), 1)
+            tokens = current[:length].repeat(len(batch), 1)
             tokens[:, position] = batch
-            prediction = engine.predict(engine.forward(tokens, {}, self.run, position), torch.arange(position, stop))
+            output = engine.forward(tokens, {}, self.run, position)[:, : stop - position]
+            prediction = engine.predict(output, torch.arange(position, stop))
             return prediction.surprisal(current[position + 1 : stop + 1]) * self.weights[position:stop]
 
         self.evaluated += len(candidates) * (stop - position)
-        return torch.cat(list(in_batches(candidates, engine.batch_size(stop, position), work)))  # type: ignore[arg-type]
+        return torch.cat(list(in_batches(candidates, engine.batch_size(length, position), work)))  # type: ignore[arg-type]
 
     def step(self, position: int) -> dict[str, Any]:
         """Try the shortlist at one position, keep the best if it raises the true loss, and say what happened."""
-        engine, end, old = self.engine, len(self.weights), int(self.run.tokens[position])
+        engine, end, old = self.engine, len(self.weights), int(self.tokens[position])
+        if self.valid < position:
+            length = self._length(position)
+            self.run, self.valid = engine.rerun(self.run, self.tokens[:length].clone(), self.valid), length
         own_losses = self.own_losses(position)
         candidates = self.shortlist(position, own_losses)
         earlier = self.losses[:position].repeat(len(candidates), 1)
@@ -118,9 +131,8 @@ class Search:
         new, total = int(candidates[chosen[winner]]), float(totals[winner])
         accepted = total > self.loss
         if accepted:
-            tokens = self.run.tokens.clone()
-            tokens[position] = new
-            self.run, self.losses, self.loss = engine.rerun(self.run, tokens, position), true[winner], total
+            self.tokens[position] = new
+            self.valid, self.losses, self.loss = position, true[winner], total
         counted = max(1.0, float(self.weights.sum()))
         return {
             "position": position,
@@ -136,5 +148,5 @@ class Search:
         if later and (
             precision == "bfloat16" or (precision == "auto" and candidates >= 10 and later * candidates >= 400)
         ):
-            return self.engine.near(self.run, position, forced=precision == "bfloat16")
+            return self.engine.near(replace(self.run, tokens=self.tokens), position, forced=precision == "bfloat16")
         return self.engine
