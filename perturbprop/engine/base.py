@@ -58,8 +58,8 @@ class Engine(ABC):
         return max(1, self.budget // (4 * max(1, floats)))
 
     def batch_size(self, length: int, start: int = 0) -> int:
-        """How many sequences to run at once. On the CPU, batches past 1,100 rows only miss the cache."""
-        rows = 1100 if self.device.type == "cpu" else 32768
+        """How many sequences to run at once. On the CPU, more rows than these only miss the cache."""
+        rows = 32768 if self.device.type != "cpu" else 1100 if self.d_model >= 768 else 2200
         return max(1, min(self.fitting(self.working_floats(length, start)), round(rows / max(1, length - start))))
 
     def kept_floats(self, length: int, names: Sequence[str]) -> int:
