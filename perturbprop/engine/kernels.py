@@ -1,6 +1,7 @@
 """Matrix products and activations: the one place that knows about oneDNN's private operators."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,6 +13,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 LOG2_E = math.log2(math.e)
+
+# oneDNN and PyTorch's wrapper of it each keep the kernels of the last 1,024 shapes, about 0.5 GB. Passages differ in
+# length, so few of those are used again. Both read their limit once, before the first product.
+for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_limit, "128")
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
