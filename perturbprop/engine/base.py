@@ -23,7 +23,7 @@ class Engine(ABC):
     readout: Readout
     output_width: int  # of what `forward` returns
     pads: bool  # whether sequences of unequal length may share a batch
-    cuts = True  # whether positions that are not read may be left off the end
+    user_hooks = False  # a user's hook may address any position, so it must be shown the whole sequence
     resume_names: Sequence[str] = ()  # what a run must keep to serve as a `base`
     generate_names: Sequence[str] = ()  # what it must keep to be continued by `generate`
 

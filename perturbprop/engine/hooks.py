@@ -38,9 +38,7 @@ class HooksEngine(Engine):
     def __init__(self, bridge: Any, context: int, budget: int) -> None:
         super().__init__(bridge, context, budget)
         self.output_width = 2 * self.d_vocab  # the logits, and their softmax
-        # A user's hook may address any position, so it is always shown the whole sequence.
         self.user_hooks = has_user_hooks(bridge)
-        self.cuts = not self.user_hooks
 
     def working_floats(self, length: int, start: int) -> int:
         return length * (4 * self.d_vocab + 32 * self.d_model + 4 * self.n_heads * length)

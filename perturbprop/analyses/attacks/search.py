@@ -82,7 +82,7 @@ class Search:
 
     def _length(self, stop: int) -> int:
         """How many tokens to run for the outputs before `stop`."""
-        return stop if self.engine.cuts else len(self.tokens)
+        return len(self.tokens) if self.engine.user_hooks else stop
 
     def _later_losses(
         self, engine: Engine, position: int, candidates: Candidates, stop: int
