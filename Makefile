@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test test-all lint benchmarks
 
 demo: $(VENV)/.package
 	$(BIN)/perturbprop run data/demo.toml --out outputs/demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not hub and not browser and not slow"
+
+test-all: $(VENV)/.dev
+	$(BIN)/pytest -m "hub or browser or slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,10 +1,11 @@
 """Tiny offline models, with weights large enough for mistakes to show."""
 
 import copy
+import json
 from functools import cache
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -23,6 +24,20 @@ _SETTINGS = {
     "qwen3": _GROUPED | {"head_dim": 16},
     "gemma2": _GROUPED | {"head_dim": 8, "sliding_window": 12, "final_logit_softcapping": 5.0},
     "granite": _GROUPED | {"residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "opt": {"ffn_dim": 48},
+    "olmo": _GROUPED,
+    "olmo2": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": 12},
+    "gemma3_text": _GROUPED | {"head_dim": 8, "sliding_window": 12},
+    "phi": {"intermediate_size": 48},
+    "phi3": _GROUPED,
+    "mixtral": _GROUPED | {"num_local_experts": 4},
+    "gptj": {"rotary_dim": 4},
+    "bloom": {},
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention", "conv"]},
+    "qwen3_5_text": _GROUPED
+    | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
 }
 
 
@@ -34,6 +49,26 @@ def tokenizer(size=2200):
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[END], initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(pp.load_texts("sample"), trainer)
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=END, eos_token=END)
+
+
+@cache
+def sentencepiece():
+    """As Llama 2's: a space before the text, single digits, and bytes for what it lacks. It also has chat tokens."""
+    backend = Tokenizer(models.BPE(byte_fallback=True))
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Metaspace(prepend_scheme="first"), pre_tokenizers.Digits(individual_digits=True)]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    trainer = trainers.BpeTrainer(vocab_size=1940, special_tokens=["<s>", "</s>", "<|turn|>"], show_progress=False)
+    backend.train_from_iterator([*pp.load_texts("sample"), *['"Yes" Yes 1 + 2 = 3 walk walks'] * 30], trainer)
+    described = json.loads(backend.to_str())
+    known = described["model"]["vocab"]
+    known |= {f"<0x{byte:02X}>": len(known) + byte for byte in range(256)}
+    backend = Tokenizer.from_str(json.dumps(described))
+    backend.add_tokens(["<think>"])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 
 
 def tiny_hf(kind, seed=0, **changes):
@@ -49,10 +84,13 @@ def tiny_hf(kind, seed=0, **changes):
     return model
 
 
-def boot(hf, name="tiny", vocabulary=2200):
+def boot(hf, name="tiny", vocabulary=2200, reader=None):
     """Booting rewires a model in place, so the bridge gets a copy."""
     return TransformerBridge.boot_transformers(
-        name, hf_model=copy.deepcopy(hf).to(DEVICE), tokenizer=copy.deepcopy(tokenizer(vocabulary)), device=DEVICE
+        name,
+        hf_model=copy.deepcopy(hf).to(DEVICE),
+        tokenizer=copy.deepcopy(reader or tokenizer(vocabulary)),
+        device=DEVICE,
     )
 
 
@@ -61,6 +99,12 @@ def tiny(kind):
     """A bridge that tests share and must not change, and its plain Hugging Face twin."""
     hf = tiny_hf(kind)
     return boot(hf, f"tiny-{kind}"), hf
+
+
+@cache
+def tiny_sentencepiece():
+    hf = tiny_hf("llama")
+    return boot(hf, "tiny-sentencepiece", reader=sentencepiece()), hf
 
 
 def save_tiny(folder, kind="gpt2", seed=0):

@@ -9,7 +9,7 @@ from scipy.stats import entropy
 
 
 def blocks(hf):
-    return hf.base_model.h if hasattr(hf.base_model, "h") else hf.base_model.layers
+    return _first(getattr(hf.base_model, "decoder", hf.base_model), "h", "layers")
 
 
 def _first(owner, *names):
@@ -20,12 +20,13 @@ def _first(owner, *names):
 def editing(hf, component, layer, edit):
     """Pass one site through `edit`. For `head` it is the input of the attention's output projection."""
     block = blocks(hf)[layer]
-    attention = _first(block, "attn", "attention", "self_attn")
-    projection = _first(attention, "c_proj", "dense", "o_proj")
+    if component in ("head", "attention"):
+        attention = _first(block, "attn", "attention", "self_attn", "self_attention")
+        projection = _first(attention, "c_proj", "dense", "o_proj", "out_proj")
     if component == "head":
         handle = projection.register_forward_pre_hook(lambda _, inputs: (edit(inputs[0]),))
     else:
-        module = {"attention": projection, "mlp": block.mlp, "residual": block}[component]
+        module = projection if component == "attention" else block.mlp if component == "mlp" else block
         handle = module.register_forward_hook(lambda _, __, output: edit(output))
     with handle:
         yield

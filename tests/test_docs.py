@@ -42,12 +42,18 @@ def test_shell_examples_parse():
         COMMANDS[name].make_context(name, arguments)
 
 
+def named(text):
+    """The whole names that start a span of code: `seed` does not stand for `seeds`, nor `--no-progress` for `--n`."""
+    return {re.match(r"\[*([\w-]*)", code)[1] for code in re.findall("`([^`\n]+)`", text)}
+
+
 def test_the_references_name_everything():
     api, cli, studies = ((ROOT / "docs" / f"{name}.md").read_text("utf-8") for name in ("api", "cli", "studies"))
-    assert [name for name in pp.__all__ if f"`{name}" not in api] == []
     flags = {flag for command in COMMANDS.values() for option in command.params for flag in option.opts}
-    assert [flag for flag in flags if flag.startswith("--") and flag not in cli] == []
-    assert [key for key in pp.Study.model_fields if key not in studies] == []
+    settings = "\n".join(row.split("|")[1] for row in studies.splitlines() if row.startswith("| `"))
+    assert set(pp.__all__) - named(api) == set()
+    assert {flag for flag in flags if flag.startswith("--")} - named(cli) == set()
+    assert set(pp.Study.model_fields) - named(settings) == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,7 +1,8 @@
 """What a perturbation does to the model's predictions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from itertools import takewhile
 
 from jaxtyping import Float
 from torch import Tensor
@@ -24,13 +25,16 @@ def divergence(vocabulary: Vocabulary, clean: Sequence[int], perturbed: Sequence
     return text_distance(vocabulary.decode(clean), vocabulary.decode(perturbed))
 
 
-def generation_divergence(vocabulary: Vocabulary, clean: list[int], perturbed: list[int]) -> float:
-    """The divergence of two continuations, over the steps that both had room for, each up to its end of text."""
-    sides = [side[: min(len(clean), len(perturbed))] for side in (clean, perturbed)]
-    return divergence(vocabulary, *(s[: s.index(vocabulary.eos)] if vocabulary.eos in s else s for s in sides))
+def generation_divergence(vocabulary: Vocabulary, clean: list[int], perturbed: list[int], stops: Set[int]) -> float:
+    """The divergence of two continuations, over the steps that both had room for, each up to a stop token."""
+    steps = min(len(clean), len(perturbed))
+    texts = (list(takewhile(lambda token: token not in stops, side[:steps])) for side in (clean, perturbed))
+    return divergence(vocabulary, *texts)
 
 
-def measure_behavior(pair: Pair, clean: Run, perturbed: Run, continuations: Sequence[list[int]] | None) -> Block:
+def measure_behavior(
+    pair: Pair, clean: Run, perturbed: Run, continuations: tuple[list[int], list[int]] | None, stops: Set[int]
+) -> Block:
     vocabulary, compared = pair.vocabulary, pair.compared
     losses = [token_losses(run).cpu().double() for run in (clean, perturbed)]
     nll = [float(side.mean()) for side in losses]
@@ -51,7 +55,7 @@ def measure_behavior(pair: Pair, clean: Run, perturbed: Run, continuations: Sequ
         bits_per_byte_delta=bits[1] - bits[0],
         untouched_nll_delta=float((losses[1][untouched[:, 1]] - losses[0][untouched[:, 0]]).mean()),
         divergence=divergence(vocabulary, before.best.tolist(), after.best.tolist()) if len(compared) else math.nan,
-        generation_divergence=generation_divergence(vocabulary, *continuations) if continuations else math.nan,
+        generation_divergence=generation_divergence(vocabulary, *continuations, stops) if continuations else math.nan,
         kl=float(after.kl_from(before).mean().clamp_min(0)),
         generated=min(map(len, continuations)) if continuations else 0,
         compared=len(compared),

@@ -8,16 +8,28 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from perturbprop.engine.architecture import is_offloaded
 from perturbprop.engine.kernels import product
 from perturbprop.engine.weights import affine
 
 TOP = 5
 
 
-def _linear_part(component: Any, width: int) -> Callable[[Tensor], Tensor]:
+def undefined_circuit(bridge: Any) -> str:
+    """Why W_E W_V W_O W_U cannot be formed for this model, or "" if it can."""
+    if bridge.embed.original_component.weight.shape[1] != bridge.cfg.d_model:
+        return "copying needs embeddings as wide as the residual stream"
+    if not hasattr(bridge, "ln_final") and bridge.cfg.normalization_type is not None:
+        return "copying needs a residual stream that is not normalized after every addition"
+    if len({weight.device for weight in bridge.original_model.parameters()}) > 1 or is_offloaded(bridge):
+        return "copying needs all weights on one device"
+    return ""
+
+
+def _linear_part(component: Any, width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
     """A norm's centring and gains, found by calling it, since architectures store their gains differently."""
     module = component.original_component
-    weight = next(module.parameters(), torch.empty(0))
+    weight = next(module.parameters(), torch.empty(0, device=device))  # OLMo's norm has no weights
     # Mean zero, and so large that the norm's epsilon does not matter.
     signs = torch.ones(width, device=weight.device).index_fill_(0, torch.arange(0, width, 2, device=weight.device), -1)
     probes = (100 * torch.stack([signs, -signs, signs.abs(), -signs.abs()])).to(weight.dtype)
@@ -37,7 +49,7 @@ class Circuits:
 
     def _fold(self, owner: Any, name: str, x: Tensor) -> Tensor:
         component = getattr(owner, name, None)
-        return _linear_part(component, x.shape[-1])(x) if self.folded and component is not None else x
+        return _linear_part(component, x.shape[-1], x.device)(x) if self.folded and component is not None else x
 
     def factors(
         self, layer: int, tokens: Int[Tensor, " token"]

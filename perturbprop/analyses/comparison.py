@@ -21,7 +21,7 @@ from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.progress import progress_bar
 from perturbprop.results.comparison import Comparison
-from perturbprop.results.conclusions import GROUP_SIZE, LEVELS
+from perturbprop.results.conclusions import GROUP_SIZE, LEVELS, UNPAIRED
 
 Found = list[tuple[int, str, Block]]  # the condition's index, the table's name, and rows
 
@@ -54,7 +54,7 @@ def compare(
     if len({condition.protocol for condition in conditions}) > 1:
         raise InputError("These conditions use different protocols: compare each protocol in its own call.")
     if len({repr(condition.condition) for condition in conditions}) < len(conditions):
-        raise InputError("Two conditions have the same perturbation and rate: compare them in separate calls.")
+        raise InputError("Two conditions have the same perturbation, rate and seed: give your own pairs each a name=.")
 
     samples = sorted({sample for condition in conditions for sample in condition.samples})
     by_sample = [{pair.sample: pair for pair in condition} for condition in conditions]
@@ -77,7 +77,18 @@ def compare(
         for table, parts in found.items()
     }
     excluded = sum(len(condition.excluded) for condition in conditions)
-    return Comparison(frames, {**model.describe(engine), "protocol": conditions[0].protocol, "excluded": excluded})
+    info = {**model.describe(engine), "protocol": conditions[0].protocol, "excluded": excluded}
+    return Comparison(frames, info | {UNPAIRED: not _share_texts(by_sample)})
+
+
+def _share_texts(conditions: Sequence[dict[int, Pair]]) -> bool:
+    """Whether a sample number means one passage in all conditions. They may have cut it to different lengths."""
+    first: dict[int, torch.Tensor] = {}
+    for sample, pair in (item for pairs in conditions for item in pairs.items()):
+        known, own = first.setdefault(sample, pair.clean_tokens), pair.clean_tokens
+        if not torch.equal(known[: len(own)], own[: len(known)]):
+            return False
+    return True
 
 
 class _Comparer:
@@ -87,7 +98,7 @@ class _Comparer:
         self.residuals = Residuals(engine, protocol, drop) if "geometry" in levels else None
         self.names = [
             *(self.residuals.names if self.residuals else ()),
-            *(hook_names(["pattern"], range(engine.n_layers)) if "attention" in levels else ()),
+            *(hook_names(["pattern"], engine.attention_layers) if "attention" in levels else ()),
             *(engine.generate_names if self.generate else ()),
         ]
 
@@ -137,9 +148,9 @@ class _Comparer:
         for pair, (old, new) in zip(pairs, sides, strict=True):
             if "behavior" in self.levels:
                 continuations = (texts[old], texts[new]) if self.generate else None
-                found.append(("behavior", measure_behavior(pair, old, new, continuations)))
+                found.append(("behavior", measure_behavior(pair, old, new, continuations, self.engine.stop_tokens)))
             if "attention" in self.levels:
-                found.append(("attention", measure_attention(pair, old, new, self.engine.n_layers)))
+                found.append(("attention", measure_attention(pair, old, new, self.engine)))
             if self.residuals:
                 geometry, propagation = self.residuals.measure(pair, old, new)
                 found += [("geometry", geometry), ("propagation", propagation)]

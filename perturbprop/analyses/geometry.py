@@ -36,7 +36,7 @@ class Residuals:
             raise InputError(f"drop_dimensions={drop} leaves none of the model's {engine.d_model}: lower it.")
         self.engine, self.protocol, self.drop = engine, protocol, drop
         self.names = hook_names(["resid_post"], range(engine.n_layers))
-        if protocol == "paper":
+        if protocol == "paper" and FINAL_NORM in engine.bridge.hook_dict:
             self.names[-1] = FINAL_NORM
         self._unrelated: Run | None = None
         self._known: WeakKeyDictionary[Run, Any] = WeakKeyDictionary()
@@ -55,7 +55,7 @@ class Residuals:
         return torch.tensor([*tokenization.prefix, *np.resize(ids, tokenization.room).tolist()])
 
     def unrelated(self, positions: Int[Tensor, " pos"]) -> States:
-        needed = int(positions[-1]) + 1
+        needed = int(positions[-1]) + 1 if len(positions) else 2
         if self._unrelated is None or len(self._unrelated.tokens) < needed:
             # Some slack, so that slightly longer pairs do not each cost a run.
             self._unrelated = self.engine.run([self._unrelated_tokens[: needed + needed // 8]], self.names)[0]
@@ -72,8 +72,8 @@ class Residuals:
             return torch.full((len(other),), math.nan, dtype=torch.float64)
         return gram_alignment(gram, centred_gram(other, self.protocol == "aligned"))
 
-    def _clean_side(self, pair: Pair, clean: Run) -> tuple[Tensor, States, Tensor | None, Tensor]:
-        """The kept dimensions, the states in them, their Gram matrices and the floor.
+    def _clean_side(self, pair: Pair, clean: Run) -> tuple[Tensor, States, Tensor | None, Tensor, Tensor]:
+        """The kept dimensions, the states in them, their Gram matrices, and the floors of CKA and the cosine.
 
         The next condition often compares the same positions, so the last answer is kept while the run lives.
         """
@@ -81,30 +81,37 @@ class Residuals:
         if positions is None or not torch.equal(positions, pair.compared):
             kept = self.kept(pair, clean)
             before, gram = self.states(clean, pair.compared[:, 0]).mul_(kept), None
-            unrelated = before
+            unrelated = self.unrelated(pair.compared[:, 1]).mul_(kept)
             if len(pair.compared) >= FEWEST_POSITIONS:
                 gram = centred_gram(before, self.protocol == "aligned")
-                unrelated = self.unrelated(pair.compared[:, 1]).mul_(kept)
-            known = kept, before, gram, self._cka(gram, unrelated)
+            known = kept, before, gram, self._cka(gram, unrelated), cosine(before, unrelated).cpu()
             self._known[clean] = pair.compared, known
         return known
 
     def measure(self, pair: Pair, clean: Run, perturbed: Run) -> tuple[Block, Block]:
         """The pair's `geometry` and `propagation` rows."""
-        kept, before, gram, floor = self._clean_side(pair, clean)
+        kept, before, gram, floor, far = self._clean_side(pair, clean)
         layers, after = np.arange(len(before)), self.states(perturbed, pair.compared[:, 1]).mul_(kept)
         cka = self._cka(gram, after)
         reason = "a layer does not vary over the positions" if cka.isnan().any() else ""
         reason = f"CKA needs {FEWEST_POSITIONS} compared positions" if gram is None else reason
         cosines = cosine(before, after).cpu()
         geometry = block(
-            sample=pair.sample, layer=layers, cka=cka, cka_floor=floor, cosine=cosines.mean(-1), reason=reason
+            sample=pair.sample,
+            layer=layers,
+            cka=cka,
+            cka_floor=floor,
+            cosine=cosines.mean(-1),
+            cosine_floor=far.mean(-1),
+            reason=reason,
         )
         distance = pair.edit_distance[pair.compared_rows].clamp_max(FARTHEST)
         found = distance[distance >= 0].unique()
         member = (distance[:, None] == found).float()
-        change = (1 - cosines) @ member / member.sum(0)
-        return geometry, block(sample=pair.sample, layer=layers[:, None], distance=found, change=change)
+        change, unrelated = ((1 - values) @ member / member.sum(0) for values in (cosines, far))
+        return geometry, block(
+            sample=pair.sample, layer=layers[:, None], distance=found, change=change, change_floor=unrelated
+        )
 
 
 class Cloud:
@@ -176,7 +183,10 @@ def propagation(model: Any, pair: Pair, *, drop_dimensions: int = 5) -> Propagat
         clean, perturbed = engine.run([pair.clean_tokens, pair.perturbed_tokens], residuals.names)
         kept = residuals.kept(pair, clean)
         old, new = pair.alignment.T
-        cosines = cosine(residuals.states(clean, old) * kept, residuals.states(perturbed, new) * kept)
+        before = residuals.states(clean, old) * kept
+        cosines, far = (
+            cosine(before, after * kept) for after in (residuals.states(perturbed, new), residuals.unrelated(new))
+        )
     rows = block(
         sample=pair.sample,
         layer=np.arange(len(cosines))[:, None],
@@ -186,6 +196,7 @@ def propagation(model: Any, pair: Pair, *, drop_dimensions: int = 5) -> Propagat
         perturbed_token=pair.span_labels(1),
         distance=pair.edit_distance,
         cosine=cosines,
+        cosine_floor=far,
         change=1 - cosines,
     )
     return PropagationMap(Rows([rows]).to_frame(model=model.name), model.describe(engine))

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float
-from scipy.stats import binomtest
 from torch import Tensor
 
-from perturbprop.analyses.circuits import Circuits
+from perturbprop.analyses.circuits import Circuits, undefined_circuit
 from perturbprop.analyses.rows import Rows, block
 from perturbprop.engine.activations import Run, hook_names
+from perturbprop.engine.architecture import NO_ATTENTION
 from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import Model, as_model
@@ -19,7 +19,7 @@ from perturbprop.errors import check_count
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.inputs.perturbations import perturb
 from perturbprop.inputs.vocabulary import Tokenization
-from perturbprop.maths.stats import t_interval
+from perturbprop.maths.stats import mean_interval, share_interval
 from perturbprop.progress import progress_bar
 from perturbprop.results.heads import HeadScores
 
@@ -48,21 +48,24 @@ def head_scores(
         previous = _offset_attention(engine, [pair.clean_tokens for pair in pairs], 1, [1], bar.update)
         sequences, length = repeated_sequences(model, pairs.protocol, seed)
         repeats = _offset_attention(engine, sequences, len(sequences[0]) - length, [length, length - 1], bar.update)
-        circuits, tokens = Circuits(model.bridge, pairs.protocol), copying_tokens(model, seed).to(engine.device)
-        copied = []
+        tokens, obstacle = copying_tokens(model, seed).to(engine.device), undefined_circuit(model.bridge)
+        copied = np.full((model.n_layers, model.n_heads), np.nan)
         for layer in range(model.n_layers):
-            copied += circuits.copied(layer, tokens).sum(-1).tolist()
+            if layer in engine.attention_layers and not obstacle:
+                copied[layer] = Circuits(model.bridge, pairs.protocol).copied(layer, tokens).sum(-1).tolist()
             bar.update()
 
     attention = {"previous_token": previous[:, 0], "duplicate": repeats[:, 0], "induction": repeats[:, 1]}
-    scores = {name: values.mean(0) for name, values in attention.items()} | {"copying": np.array(copied) / len(tokens)}
-    bounds = {name: np.clip(t_interval(values), 0, 1) for name, values in attention.items()}
-    bounds["copying"] = np.array([binomtest(count, len(tokens)).proportion_ci(method="wilson") for count in copied]).T
+    scores = {name: values.mean(0) for name, values in attention.items()} | {"copying": copied.ravel() / len(tokens)}
+    bounds: dict[str, Any] = {name: np.clip(mean_interval(values), 0, 1) for name, values in attention.items()}
+    bounds["copying"] = share_interval(copied.ravel(), len(tokens))
     for name, (low, high) in bounds.items():
         scores |= {f"{name}_low": low, f"{name}_high": high}
-    layers, heads = np.divmod(np.arange(len(copied)), model.n_heads)
-    frame = Rows([block(layer=layers, head=heads, **scores)]).to_frame(model=model.name)
-    return HeadScores(frame, {**model.describe(engine), "protocol": pairs.protocol, "passages": len(pairs)})
+    layers, heads = np.divmod(np.arange(copied.size), model.n_heads)
+    reason = np.where(np.isin(layers, engine.attention_layers), obstacle, NO_ATTENTION)
+    frame = Rows([block(layer=layers, head=heads, **scores, reason=reason)]).to_frame(model=model.name)
+    info = {"protocol": pairs.protocol, "passages": len(pairs), "seed": seed}
+    return HeadScores(frame, model.describe(engine) | info)
 
 
 def repeated_sequences(model: Model, protocol: str, seed: int) -> tuple[list[Tensor], int]:
@@ -81,14 +84,13 @@ def _offset_attention(
     engine: Engine, sequences: Sequence[Tensor], first: int, offsets: Sequence[int], advance: Callable[[int], Any]
 ) -> Float[np.ndarray, "sequence offset head"]:
     """Mean attention from each position t, from `first` on, to t - offset. Heads of all layers are in one axis."""
-    names = hook_names(["pattern"], range(engine.n_layers))
+    names = hook_names(["pattern"], engine.attention_layers)
 
     def mean_at(run: Run, offset: int) -> Float[Tensor, " head"]:
-        return (
-            torch.cat([run.activations[name].diagonal(-offset, 1, 2) for name in names])[:, first - offset :]
-            .float()
-            .mean(1)
-        )
+        means = torch.full((engine.n_layers, engine.n_heads), torch.nan, device=engine.device)
+        for layer in engine.attention_layers:
+            means[layer] = run["pattern", layer].diagonal(-offset, 1, 2)[:, first - offset :].float().mean(1)
+        return means.flatten()
 
     def work(batch: Sequence[Tensor]) -> list[Tensor]:
         return [torch.stack([mean_at(run, offset) for offset in offsets]).cpu() for run in engine.run(batch, names)]

@@ -13,7 +13,7 @@ from perturbprop.engine.readout import Prediction
 
 Hooks = Mapping[str, Callable[[Tensor], Tensor]]
 
-EMBEDDING = "hook_embed"
+EMBEDDING = "embed.hook_out"  # not its alias hook_embed, which on BLOOM follows a norm
 FINAL_NORM = "ln_final.hook_out"
 _ATTENTION_SITES = {"q", "k", "v", "rot_k", "pattern", "z"}
 

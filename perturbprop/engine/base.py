@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from perturbprop.engine.activations import Hooks, Run, Scoring, Variant, keeping, patch_hooks
+from perturbprop.engine.architecture import input_device, layers_with, stop_tokens
 from perturbprop.engine.memory import in_batches
 from perturbprop.engine.readout import Prediction, Readout
+from perturbprop.errors import InputError
 
 Tokens = Int[Tensor, " pos"]
 
@@ -31,8 +34,21 @@ class Engine(ABC):
         self.bridge, self.context, self.budget = bridge, context, budget
         config, weight = bridge.cfg, bridge.embed.original_component.weight
         self.n_layers, self.n_heads, self.d_model = config.n_layers, config.n_heads, config.d_model
-        self.device, self.dtype, self.d_vocab = weight.device, weight.dtype, len(weight)
+        self.device, self.dtype, self.d_vocab = input_device(bridge), weight.dtype, len(weight)
         self.precision = str(self.dtype).removeprefix("torch.")
+        self.stop_tokens = stop_tokens(bridge)
+
+    @cached_property
+    def attention_layers(self) -> list[int]:
+        return layers_with(self.bridge, "pattern")
+
+    def finite(self, values: Tensor) -> Tensor:
+        """The values, unless the model overflowed. Minus infinity alone passes, as a user's hook may mask logits."""
+        if not values.detach().amax(-1).isfinite().all():
+            dtype = str(self.dtype).removeprefix("torch.")
+            remedy = "check its weights and hooks" if dtype == "float32" else "load it with dtype='float32'"
+            raise InputError(f"The model's activations are not finite in {dtype}: {remedy}.")
+        return values
 
     @abstractmethod
     def forward(
@@ -84,7 +100,7 @@ class Engine(ABC):
             kept: dict[str, Tensor] = {}
             # Padding is on the right, where causal attention never reads it.
             tokens = pad_sequence([sequences[i] for i in rows], batch_first=True).to(self.device)
-            output = self.forward(tokens, keeping(names, kept, patch_hooks([patches[i] for i in rows])))
+            output = self.finite(self.forward(tokens, keeping(names, kept, patch_hooks([patches[i] for i in rows]))))
             # One pass over the vocabulary serves the batch: with few rows it would wait on memory.
             predictions = self.readout.predict(output, best, slope)
             for row, index in enumerate(rows):
@@ -109,13 +125,13 @@ class Engine(ABC):
     def rerun(self, base: Run, tokens: Tokens, start: int) -> Run:
         """The run of `tokens`, whose first `start` positions are `base`'s."""
         kept: dict[str, Tensor] = {}
-        output = self.forward(tokens[None], keeping(base.activations, kept), base, start)
+        output = self.finite(self.forward(tokens[None], keeping(base.activations, kept), base, start))
         whole = {name: torch.cat([base.activations[name][:start], new[0]]) for name, new in kept.items()}
         return Run(tokens, whole, self.readout.predict(torch.cat([base.prediction.output[:start], output[0]])))
 
     def predict(self, output: Float[Tensor, "batch read width"], read: Int[Tensor, " read"]) -> Prediction:
         """Predictions from outputs at the positions `read`."""
-        return self.readout.predict(output)
+        return self.readout.predict(self.finite(output))
 
     def near(self, base: Run, start: int, forced: bool = False, scoring: Scoring | None = None) -> "Engine":
         """An engine for many runs that differ a little from `base`, from `start` on. It may be this one.
@@ -140,7 +156,7 @@ class Engine(ABC):
         self, base: Run, variants: Sequence[Variant], start: int, scoring: Scoring
     ) -> Float[Tensor, "variant score"]:
         output = self.forward_patched(base, variants, start)[:, scoring.later(start) - start]
-        return scoring(base, self.readout.predict(output, scoring.best))
+        return scoring(base, self.readout.predict(self.finite(output), scoring.best))
 
     def forward_patched(
         self, base: Run, variants: Sequence[Variant], start: int
@@ -171,9 +187,10 @@ class Engine(ABC):
             # A copy, as autograd refuses tensors that were made in inference mode.
             tokens = tokens.to(self.device, copy=True)
             output = self.forward(tokens[None], {name: probed(name) for name in names}, base, start)
-            run = Run(tokens[start:], kept, self.readout.predict(output[0]))
+            run = Run(tokens[start:], kept, self.readout.predict(self.finite(output[0])))
             found = [
                 torch.autograd.grad(loss, list(probes.values()), retain_graph=True, materialize_grads=True)
                 for loss in losses(run)
             ]
+        self.finite(torch.stack([value.abs().amax() for values in found for value in values] or [torch.zeros(())]))
         return run, [{name: value[0] for name, value in zip(probes, values, strict=True)} for values in found]

@@ -131,7 +131,7 @@ class _NearSweep(_Near):
         read, readout, reruns = scoring.later(start), self.near_readout, self.exact.reruns
         rows = read - self.start
         if self.second_round:
-            output = self.exact.forward_patched(base, variants, start)[:, read - start]
+            output = self.finite(self.exact.forward_patched(base, variants, start)[:, read - start])
             return scoring(base, readout.close(output, rows, readout.estimate(output, rows)))
 
         scores = torch.full((len(variants), scoring.count), torch.nan, dtype=torch.float64)

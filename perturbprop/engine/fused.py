@@ -152,7 +152,7 @@ class FusedEngine(Engine):
                 # Rows that have filled the context go on at its last position; that part is cut below.
                 positions = (lengths[:, None] + done - 1).clamp_max(self.context - 1)
                 output = self._through(chosen[-1], positions, self._pass(positions, {}, past.advance(), 0))
-            chosen.append(self.readout.predict(output, best=True).best)
+            chosen.append(self.readout.predict(self.finite(output), best=True).best)
         rows = zip(torch.cat(chosen, 1).tolist(), lengths.tolist(), strict=True)
         return [row[: self.context - length + 1] for row, length in rows]
 

@@ -47,7 +47,7 @@ class HooksEngine(Engine):
         def from_start(hook: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
             def call(activation: Tensor, **_: Any) -> Tensor:
                 # The model goes on with a copy, so that a later in-place hook cannot alter what was kept.
-                changed = hook(activation[:, start:])
+                changed = hook(activation[:, start:].to(self.device)).to(activation.device)
                 return torch.cat([activation[:, :start], changed], 1) if start else changed.clone()
 
             return call
@@ -61,7 +61,7 @@ class HooksEngine(Engine):
     def forward(
         self, tokens: Int[Tensor, "batch pos"], hooks: Hooks, base: Run | None = None, start: int = 0
     ) -> Float[Tensor, "batch rest vocab"]:
-        return self._call(tokens, hooks, start)[:, start:]
+        return self._call(tokens, hooks, start)[:, start:].to(self.device)
 
     def generate(self, runs: Sequence[Run], steps: int) -> list[list[int]]:
         continuations: dict[int, list[int]] = {}
@@ -74,6 +74,6 @@ class HooksEngine(Engine):
                     logits, past = self._call(tokens, hooks, return_type="logits_and_cache", use_cache=True)
                 else:
                     logits = self.bridge(tokens[:, -1:], past_key_values=past)
-                tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
+                tokens = torch.cat([tokens, self.finite(logits[:, -1:]).argmax(-1).to(self.device)], 1)
             continuations.update(zip(rows, tokens[:, length:].tolist(), strict=True))
         return [continuations[i] for i in range(len(runs))]

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from perturbprop.engine.model import ENGINES, PRECISIONS, Model, as_model, check
 from perturbprop.errors import InputError, check_choice
 
 DTYPES = ("float32", "bfloat16", "float16")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 
 
 def load_model(
@@ -32,6 +34,8 @@ def load_model(
     check_choice("precision", precision, PRECISIONS)
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
+        if isinstance(source, os.PathLike) and not os.path.isdir(name):
+            raise InputError(f"There is no folder {name}: give a Hub name as a string, or a folder that exists.")
         model = Model(_boot(name, device, dtype, revision, trust_remote_code), name)
     elif device is not None or dtype is not None or revision is not None:
         raise InputError("A loaded model is used as it is: set device, dtype and revision when you boot it.")
@@ -45,11 +49,20 @@ def load_model(
 
 
 def read_config(name: str, revision: str | None = None, trust_remote_code: bool = False) -> tuple[str, Any]:
-    """The full name and Hugging Face config of a decoder-only model, without fetching its weights."""
+    """The full name and Hugging Face config of a decoder-only model, without fetching its weights.
+
+    TransformerLens's native models, such as gelu-2l, have no such config, and get None.
+    """
+    from transformer_lens.model_bridge.sources.tl_legacy import TL_LEGACY_MODEL_NAMES
     from transformer_lens.tools.model_registry.registry_io import resolve_model_alias
     from transformers import AutoConfig
 
-    full_name = name if os.path.isdir(name) else resolve_model_alias(name) or name
+    if os.path.isdir(name) and revision is not None:
+        raise InputError(f"{name} is a folder, which has no revision {revision!r}: drop it, or give a Hub name.")
+    # A folder's path is made absolute, or TransformerLens would take `pythia-70m` for the Hub's model.
+    full_name = os.path.abspath(name) if os.path.isdir(name) else resolve_model_alias(name) or name
+    if full_name in TL_LEGACY_MODEL_NAMES:
+        return full_name, None
     try:
         config = AutoConfig.from_pretrained(full_name, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
@@ -67,6 +80,9 @@ def _boot(name: str, device: Any, dtype: Any, revision: str | None, trust_remote
         except (AssertionError, RuntimeError) as error:
             raise InputError(f"The device {device!r} is not available here: try device='cpu'.") from error
     full_name, _ = read_config(name, revision, trust_remote_code)
+    # Hugging Face would make up an empty tokenizer, under which every passage has no tokens.
+    if os.path.isdir(full_name) and not any(any(Path(full_name).glob(pattern)) for pattern in _TOKENIZER_FILES):
+        raise InputError(f"The folder {name} has no tokenizer: add one with tokenizer.save_pretrained({name!r}).")
 
     from transformer_lens.model_bridge import TransformerBridge
 
@@ -86,6 +102,10 @@ def _explained(name: str, error: Exception) -> InputError:
     text = " ".join(str(error).split())
     if "trust_remote_code" in text:
         return InputError(f"{name} needs to run its own code: read that code, then set trust_remote_code.")
+    if "gated" in text.lower() or "restricted" in text.lower():
+        return InputError(
+            f"{name} is gated: ask for access on its page of the Hugging Face Hub, then log in with `hf auth login`."
+        )
     if "connect" in text.lower() or "offline" in text.lower():
         return InputError(
             f"Cannot get {name!r} from the Hugging Face Hub, and it is not cached: "

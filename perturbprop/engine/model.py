@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from perturbprop.engine.architecture import all_weights, hf_config, input_device
 from perturbprop.engine.base import Engine
 from perturbprop.engine.differences import DifferencingEngine
 from perturbprop.engine.hooks import HooksEngine, all_modules, has_user_hooks
@@ -41,7 +42,8 @@ class Model:
         check_choice("precision", self.precision, PRECISIONS)
         if self.memory_gb is not None and not self.memory_gb > 0:
             raise InputError(f"memory_gb must be a positive number of gigabytes, not {self.memory_gb!r}.")
-        check_decoder(self.bridge.original_model.config, self.name)
+        if (config := hf_config(self.bridge)) is not None:
+            check_decoder(config, self.name)
 
     @property
     def n_layers(self) -> int:
@@ -81,16 +83,16 @@ class Model:
     def weight_hash(self) -> str:
         """A digest of every weight, which names a checkpoint wherever it came from."""
         digest = hashlib.sha256()
-        for weight in self.bridge.original_model.parameters():
-            digest.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+        for weight in all_weights(self.bridge):
+            digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
 
     def weight_sketch(self) -> tuple[float, ...]:
         """A random projection of each weight: twenty times as fast as the hash, and as sure to show a real edit."""
-        weights = [weight.detach().reshape(-1, weight.shape[-1]) for weight in self.bridge.original_model.parameters()]
-        probe = torch.randn(max(max(weight.shape) for weight in weights), generator=torch.Generator().manual_seed(0))
-        sums = []
-        for weight in weights:
+        sides = [(len(w), w.numel() // len(w)) for w in self.bridge.original_model.parameters() if w.ndim]
+        probe, sums = torch.randn(max(map(max, sides)), generator=torch.Generator().manual_seed(0)), []
+        for weight in map(torch.atleast_2d, all_weights(self.bridge)):
+            weight = weight.flatten(1)
             own = probe.to(weight)
             sums.append(float(own[: weight.shape[0]] @ (weight @ own[: weight.shape[1]])))
         return tuple(sums)
@@ -121,7 +123,7 @@ class Model:
             heap.release()
 
     def _engine(self, through_hooks: bool) -> Engine:
-        device = self.bridge.embed.original_component.weight.device
+        device = input_device(self.bridge)
         budget = default_budget(device) if self.memory_gb is None else int(self.memory_gb * 2**30)
         arguments = self.bridge, Tokenization.of(self).context, budget
         if through_hooks or self.engine == "hooks":

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from perturbprop.engine.architecture import hf_config, is_offloaded, own_weight
 from perturbprop.engine.kernels import Linear, gelu_tanh
 
 Map = Callable[[Tensor], Tensor]
@@ -37,7 +38,9 @@ _PLAIN_MODULES = {"Linear", "Conv1D", "Embedding", "LayerNorm", "Dropout", "Modu
 
 def unsupported_structure(bridge: Any) -> str | None:
     """Why the fused loop is not known to fit this model, or None if it is."""
-    config = bridge.original_model.config
+    config = hf_config(bridge)
+    if config is None:
+        return "it is not a Hugging Face model"
     if config.model_type not in _ARCHITECTURES:
         return f"its architecture is {config.model_type}, not one of {', '.join(_ARCHITECTURES)}"
     known = _PLAIN_MODULES | set(_ARCHITECTURES[config.model_type].split())
@@ -46,8 +49,11 @@ def unsupported_structure(bridge: Any) -> str | None:
         ours = kind.__module__.startswith(("torch.nn.", "transformers.")) and kind.__name__ in known
         if not ours and not kind.__module__.startswith("transformer_lens."):
             return f"it has an unknown submodule, {kind.__name__}"
-    if len({(weight.device, weight.dtype) for weight in bridge.original_model.parameters()}) > 1:
-        return "its weights are spread over several devices or dtypes"
+    if (
+        is_offloaded(bridge)
+        or len({(weight.device, weight.dtype) for weight in bridge.original_model.parameters()}) > 1
+    ):
+        return "its weights are offloaded, or spread over several devices or dtypes"
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         return "it uses a sliding window"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
@@ -58,7 +64,7 @@ def unsupported_structure(bridge: Any) -> str | None:
 def affine(component: Any) -> tuple[Float[Tensor, "d_out d_in"], Tensor | None]:
     """Views of a linear component's weight and bias."""
     module = component.original_component
-    weight, bias = module.weight.detach(), getattr(module, "bias", None)
+    weight, bias = own_weight(module), getattr(module, "bias", None)
     return weight.T if type(module).__name__ == "Conv1D" else weight, None if bias is None else bias.detach()
 
 

@@ -51,9 +51,12 @@ def diff(clean: str, perturbed: str) -> Edits:
 
 
 def align(
-    clean_ends: Int[np.ndarray, " clean"], perturbed_ends: Int[np.ndarray, " perturbed"], edits: Edits, bos: int
+    clean_ends: Int[np.ndarray, " clean"],
+    perturbed_ends: Int[np.ndarray, " perturbed"],
+    edits: Edits,
+    bos: tuple[int, int],
 ) -> Alignment:
-    """Strictly increasing (clean, perturbed) positions, counted with `bos` leading tokens on both sides."""
+    """Strictly increasing (clean, perturbed) positions, counted after each side's `bos` leading tokens."""
     # Where several byte-level tokens end on one character, only the last has read all of it.
     clean = np.flatnonzero(np.append(clean_ends[1:] > clean_ends[:-1], True))
     places = clean_ends[clean]
@@ -75,6 +78,7 @@ def align(
 
     rows = np.stack([clean, perturbed], axis=1)[perturbed >= 0] + bos
     rows = rows[(rows[:, 0] == 0) == (rows[:, 1] == 0)]
+    if any(bos):
+        rows = np.concatenate([by_index(1, 1), rows])
     # A deletion gives two clean places one image; again the first has read the same text.
-    rows = rows[np.append(True, rows[1:, 1] > rows[:-1, 1])[: len(rows)]]
-    return np.concatenate([by_index(bos, bos), rows])
+    return rows[np.append(True, rows[1:, 1] > rows[:-1, 1])[: len(rows)]]

@@ -10,7 +10,7 @@ from warnings import warn
 
 from perturbprop.errors import InputError
 from perturbprop.inputs.limits import MAX_CELLS, MAX_ROWS, MAX_UNPACKED_BYTES, check_size
-from perturbprop.inputs.tables import Table, find_header, from_grid, is_blank, listing, no_header
+from perturbprop.inputs.tables import Table, could_be_data, find_header, from_grid, is_blank, listing, names_any
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,15 +55,16 @@ def read_xlsx(data: bytes, wanted: Sequence[str], origin: str) -> Table:
             unpacked = sum(member.file_size for member in archive.infolist())
         check_size(origin, unpacked, MAX_UNPACKED_BYTES, "unpacked bytes")
         sheets = {title: rows for title, rows in _sheets(data, origin) if rows}
-    headers = {title: at for title, rows in sheets.items() if (at := find_header(rows, wanted)) is not None}
-    if len(headers) > 1:
-        raise InputError(f"{origin} has texts in the sheets {listing(headers)}: save one as a file of its own.")
-    if not headers:
-        raise no_header(max(sheets.values(), key=len, default=[]), wanted, origin)
-    [(title, header)] = headers.items()
+    headers = {title: rows[find_header(rows, wanted)] for title, rows in sheets.items()}
+    fitting = [title for title, header in headers.items() if names_any(header, wanted)]
+    fitting = fitting or [title for title, header in headers.items() if not could_be_data(header, wanted)]
+    if len(fitting) > 1:
+        raise InputError(f"{origin} has texts in the sheets {listing(fitting)}: save one as a file of its own.")
+    title = next(iter(fitting or sheets), "")
+    table = from_grid(sheets.get(title, []), wanted, origin)
     if others := [other for other in sheets if other != title]:
         warn(f"{origin}: read the sheet {title!r}, and skipped {listing(others)}.", stacklevel=2)
-    return from_grid(sheets[title], header, origin)
+    return table
 
 
 def _sheets(data: bytes, origin: str) -> Iterator[tuple[str, list[list[Any]]]]:

@@ -5,10 +5,11 @@ import re
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from perturbprop.errors import InputError
 from perturbprop.inputs.alignment import Edits, single_edits
@@ -36,6 +37,7 @@ class Noise:
     rate: float
     protocol: str
     vocabulary: Vocabulary
+    editable: Bool[np.ndarray, " place"]  # which characters, or for an edit of tokens which tokens, may change
     synonyms: Synonyms | None = None
 
     def count(self, n: int) -> int:
@@ -83,29 +85,36 @@ def _with_codes(codes: np.ndarray, places: np.ndarray, new: np.ndarray, units: i
 
 
 def char(text: str, noise: Noise) -> Edited:
-    codes = _codes(text)
-    places = noise.hits(len(codes))
-    return _with_codes(codes, places, _SYMBOLS[noise.rng.integers(len(_SYMBOLS), size=len(places))], len(codes))
+    free = np.flatnonzero(noise.editable)
+    places = free[noise.hits(len(free))]
+    return _with_codes(_codes(text), places, _SYMBOLS[noise.rng.integers(len(_SYMBOLS), size=len(places))], len(free))
 
 
 def typo(text: str, noise: Noise) -> Edited:
-    if not re.search("[A-Za-z]", text):
+    if not re.search("[A-Za-z]", _masked(text, noise)):
         raise CannotAct("typo cannot act on text without QWERTY letters")
     codes = _codes(text)
-    keys = np.flatnonzero(_NEIGHBOUR_COUNTS[np.minimum(codes, 127)])
+    keys = np.flatnonzero(_NEIGHBOUR_COUNTS[np.minimum(codes, 127)] * noise.editable)
     places = keys[noise.hits(len(keys))]
     new = _NEIGHBOURS[codes[places], noise.rng.integers(_NEIGHBOUR_COUNTS[codes[places]])]
     # Letters off the keyboard count too, so that the achieved rate shows how little could be reached.
-    foreign = sum(chr(code).isalpha() for code in codes[codes > 127].tolist())
+    foreign = sum(chr(code).isalpha() for code in codes[(codes > 127) & noise.editable].tolist())
     return _with_codes(codes, places, new, len(keys) + foreign)
 
 
-def _split(text: str) -> list[str]:
-    """Spaces at the even places, words at the odd ones."""
-    parts = re.split(r"(\S+)", text)
+def _masked(text: str, noise: Noise) -> str:
+    """The text with spaces in place of what may not be edited."""
+    return np.where(noise.editable, _codes(text), ord(" ")).astype("<u4").tobytes().decode("utf-32-le")
+
+
+def _split(text: str, noise: Noise) -> list[str]:
+    """The editable words at the odd places, and what lies between them at the even ones."""
+    parts = re.split(r"(\S+)", _masked(text, noise))
     if len(parts) == 1:
         raise CannotAct("there is no word to replace")
-    return parts
+    if noise.editable.all():
+        return parts
+    return [text[start:end] for start, end in pairwise([0, *accumulate(map(len, parts))])]
 
 
 def _with_words(parts: list[str], new: dict[int, str]) -> Edited:
@@ -119,7 +128,7 @@ def _with_words(parts: list[str], new: dict[int, str]) -> Edited:
 
 
 def word(text: str, noise: Noise) -> Edited:
-    parts, pool = _split(text), noise.vocabulary.word_pool
+    parts, pool = _split(text, noise), noise.vocabulary.word_pool
     if not pool:
         raise CannotAct("word cannot act, as the tokenizer's first 10,000 ids hold no word")
     n = len(parts) // 2
@@ -131,7 +140,7 @@ def word(text: str, noise: Noise) -> Edited:
 def synonym(text: str, noise: Noise) -> Edited:
     aligned = noise.protocol == "aligned"
     look_up = noise.synonyms or (common_synonyms if aligned else all_synonyms)
-    parts = _split(text)
+    parts = _split(text, noise)
     n = len(parts) // 2
     count, new, any_found = noise.count(n), dict[int, str](), False
     for tried, (place, draw) in enumerate(zip(noise.rng.permutation(n).tolist(), noise.rng.random(n), strict=True)):
@@ -161,17 +170,20 @@ def _cased_like(old: str, new: str) -> str:
 
 
 def token(ids: Int[np.ndarray, " pos"], noise: Noise) -> Int[np.ndarray, " pos"]:
-    places, edited, ordinary = noise.hits(len(ids)), ids.copy(), noise.vocabulary.ordinary
+    free, edited, ordinary = np.flatnonzero(noise.editable), ids.copy(), noise.vocabulary.ordinary
+    places = free[noise.hits(len(free))]
     edited[places] = ordinary[noise.rng.integers(len(ordinary), size=len(places))]
     return edited
 
 
 def shuffle(ids: Int[np.ndarray, " pos"], noise: Noise) -> Int[np.ndarray, " pos"]:
-    if len(set(ids.tolist())) < 2:
+    free = np.flatnonzero(noise.editable)
+    if len(set(ids[free].tolist())) < 2:
         raise CannotAct("shuffle cannot act on fewer than two distinct tokens")
-    width, edited = noise.count(len(ids)), ids.copy()
-    start = noise.rng.integers(len(ids) - width + 1)
-    noise.rng.shuffle(edited[start : start + width])
+    width, edited = noise.count(len(free)), ids.copy()
+    start = noise.rng.integers(len(free) - width + 1)
+    window = free[start : start + width]
+    edited[window] = noise.rng.permutation(ids[window])
     return edited
 
 

@@ -6,14 +6,13 @@ import json
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import islice
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from perturbprop.errors import InputError
 from perturbprop.inputs.binary_files import read_parquet, read_xlsx
+from perturbprop.inputs.formulas import EXPORTED_PAIRS, unguarded
 from perturbprop.inputs.limits import MAX_CELLS, MAX_FILE_BYTES, MAX_ROWS, check_size
 from perturbprop.inputs.tables import (
     HEADER_ROWS,
@@ -23,7 +22,7 @@ from perturbprop.inputs.tables import (
     from_grid,
     from_object,
     listing,
-    no_header,
+    names_any,
 )
 
 _SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -49,15 +48,18 @@ def read_table(path: Path | None, wanted: Sequence[str], sides: int) -> Table:
     if suffix and suffix not in _SUFFIXES:
         raise InputError(f"{origin} is of an unknown type: save it as one of {', '.join(_SUFFIXES)}.")
     text = _decode(data, origin)
-    if suffix in (".csv", ".tsv"):
-        return _read_delimited(text, wanted, origin, "\t" if suffix == ".tsv" else ",")
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _read_json(text, wanted, origin, whole=suffix == ".json")
+    delimiter = _delimiter(text, wanted, "\t" if suffix in (".tsv", ".txt") else ",")
+    if suffix in (".csv", ".tsv"):
+        return _read_delimited(text, delimiter, wanted, origin)
     if not suffix or wanted:  # The name does not give the format, so JSON's syntax or a header may.
         if _JSON_START.match(text):
             return _read_json(text, wanted, origin, whole=True)
-        if _has_header(text, wanted):
-            return _read_delimited(text, wanted, origin, ",")
+        # Prose can have one such name between two commas, so a header of pairs needs both.
+        first = next(iter(_preview(text, delimiter)), [])
+        if sum(names_any([cell], wanted or TEXT_NAMES) for cell in first) >= (1 if delimiter == "\t" else sides):
+            return _read_delimited(text, delimiter, wanted, origin)
     return _read_lines(text, origin, sides)
 
 
@@ -92,14 +94,20 @@ def _decode(data: bytes, origin: str) -> str:
 
     decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
     text = decoded.unicode_markup or ""
-    if "\0" in text or decoded.contains_replacement_characters:
+    if ("\0" in text and not _is_export(text)) or decoded.contains_replacement_characters:
         raise InputError(f"{origin} has NUL characters or bytes that are not text: save it as UTF-8 text.")
     if text and not str(decoded.original_encoding).startswith("utf"):
         warnings.warn(f"{origin} is not UTF-8, and was read as {decoded.original_encoding}.", stacklevel=2)
-    text = text.replace("\r\n", "\n")
-    check_size(origin, text.count("\n") + text.count("\r"), MAX_ROWS, "lines")
+    if not _is_export(text):
+        text = text.replace("\r\n", "\n")
+    check_size(origin, max(text.count("\n"), text.count("\r")), MAX_ROWS, "lines")
     check_size(origin, sum(map(text.count, _DELIMITERS + "[{")), MAX_CELLS, "separators")
     return text
+
+
+def _is_export(text: str) -> bool:
+    """Whether this is a table of pairs that we wrote, whose cells hold a model's input to the letter."""
+    return set(EXPORTED_PAIRS) <= set(re.split("[,;\r\n]", text[:2000].partition("\n")[0]))
 
 
 def _read_lines(text: str, origin: str, sides: int) -> Table:
@@ -115,89 +123,63 @@ def _read_lines(text: str, origin: str, sides: int) -> Table:
     return Table.from_rows(origin, None, rows, sides)
 
 
-@contextmanager
-def _long_cells() -> Iterator[None]:
-    """Lift the csv module's process-wide limit on a cell for a while."""
-    previous = csv.field_size_limit(MAX_FILE_BYTES)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(previous)
+def _rows(text: str, delimiter: str, origin: str, most: int | None = None, **dialect: Any) -> dict[int, list[str]]:
+    """The rows that are not blank, by their first line.
 
-
-def _rows(
-    text: str, delimiter: str, origin: str, count: int | None = None, padded: bool = False
-) -> dict[int, list[str]]:
-    """The rows that are not blank, by their first line. A `count` makes it a lenient preview."""
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, strict=count is None, skipinitialspace=padded
-    )
-    rows, line = {}, 1
+    This is the csv module, as pandas fills a short row in silence and pyarrow lets an open quote swallow the rest.
+    """
+    reader, rows, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **dialect), {}, 1
+    limit = csv.field_size_limit(MAX_FILE_BYTES)
     try:
-        with _long_cells():
-            for row in reader:
-                if any(map(str.strip, row)):
-                    rows[line] = row
-                if len(rows) == count:
-                    break
-                line = reader.line_num + 1
+        for row in reader:
+            if any(map(str.strip, row)):
+                rows[line] = row
+            if len(rows) == most:
+                break
+            line = reader.line_num + 1
     except csv.Error:
         raise InputError(
             f"The row at line {line} of {origin} has an unclosed or stray quote: "
             "put the whole cell in quotes, and double each quote inside it."
         ) from None
+    finally:
+        csv.field_size_limit(limit)
     return rows
 
 
-def _preview(text: str, delimiter: str, rows: int = HEADER_ROWS) -> list[list[str]]:
-    return list(_rows(text[:1_000_000], delimiter, "", rows).values())
+def _preview(text: str, delimiter: str) -> list[list[str]]:
+    return list(_rows(text[:1_000_000], delimiter, "", HEADER_ROWS).values())
 
 
-def _delimiters(text: str, wanted: Sequence[str], usual: str, rows: int = HEADER_ROWS) -> dict[str, int]:
-    """The delimiters that give the earliest and widest header, each with that header's index."""
-    found = {}
-    for delimiter in dict.fromkeys(usual + _DELIMITERS):
-        preview = _preview(text, delimiter, rows)
-        if (header := find_header(preview, wanted)) is not None:
-            found[delimiter] = (header, -len(preview[header]))
-    return {delimiter: rank[0] for delimiter, rank in found.items() if rank == min(found.values())}
+def _delimiter(text: str, wanted: Sequence[str], usual: str) -> str:
+    """The delimiter whose header has a known name; then the one that fits the most rows; then the widest."""
+
+    def rank(delimiter: str) -> tuple[bool, int, int]:
+        rows = _preview(text, delimiter) or [[]]
+        header = rows[find_header(rows, wanted)]
+        known = names_any(header, wanted)
+        return known, sum(len(row) == len(header) for row in rows) if known or len(header) > 1 else 0, len(header)
+
+    return max(usual + _DELIMITERS, key=rank)
 
 
-def _has_header(text: str, wanted: Sequence[str]) -> bool:
-    """Whether lines of unknown format are a table. Prose can have one wanted name between two commas."""
-    if not wanted:
-        return bool(_delimiters(text, TEXT_NAMES, ",", rows=1))
-    return "\t" in _delimiters(text, wanted, "\t", rows=1) or all(_delimiters(text, [n], ",") for n in wanted)
-
-
-def _read_delimited(text: str, wanted: Sequence[str], origin: str, usual: str) -> Table:
-    """A one-column header names no delimiter, so any that leaves every row whole will do."""
-    errors = []
-    for delimiter, header in _delimiters(text, wanted, usual).items():
-        names = _preview(text, delimiter)[header]
-        padded = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
-        if padded:
-            warnings.warn(f"{origin} pads its header, so leading spaces count only inside quotes.", stacklevel=2)
-        try:
-            rows = _rows(text, delimiter, origin, padded=padded)
-            _check_widths(rows, header, delimiter, origin)
-            return from_grid(list(rows.values()), header, origin)
-        except InputError as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
-    previews = (_preview(text, delimiter) for delimiter in usual + _DELIMITERS)
-    raise no_header(max(previews, key=lambda rows: min(map(len, rows), default=0)), wanted, origin)
-
-
-def _check_widths(rows: dict[int, list[str]], header: int, delimiter: str, origin: str) -> None:
-    width = len(next(islice(rows.values(), header, None)))
-    for line, row in islice(rows.items(), header, None):
-        if len(row) != width:
+def _read_delimited(text: str, delimiter: str, wanted: Sequence[str], origin: str) -> Table:
+    start = _preview(text, delimiter) or [[]]
+    header = find_header(start, wanted)
+    names = start[header]
+    if padded := len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
+        warnings.warn(f"{origin} pads its header, so leading spaces count only inside quotes.", stacklevel=2)
+    rows = _rows(text, delimiter, origin, strict=True, skipinitialspace=padded)
+    for line, row in list(rows.items())[header:]:
+        if len(names) == 1:  # there is nothing to separate, so a delimiter is part of the passage
+            rows[line] = [delimiter.join(row)]
+        elif len(row) != len(names):
             raise InputError(
-                f"Line {line} of {origin} has {len(row)} cell(s) and the header has {width}: "
-                f"give every row {width}, with quotes around a cell that holds {delimiter!r} or a line break."
+                f"Line {line} of {origin} has {len(row)} cell(s) and the header has {len(names)}: "
+                f"give every row {len(names)}, with quotes around a cell that holds {delimiter!r} or a line break."
             )
+    cells = [list(map(unguarded, row)) for row in rows.values()] if _is_export(text) else list(rows.values())
+    return from_grid(cells, wanted, origin)
 
 
 def _read_json(text: str, wanted: Sequence[str], origin: str, whole: bool) -> Table:
@@ -219,7 +201,7 @@ def _read_json(text: str, wanted: Sequence[str], origin: str, whole: bool) -> Ta
     except (ValueError, RecursionError) as error:
         raise InputError(f"{origin} is not valid JSON ({error}): correct it, or export it again.") from None
     if len(values) == 1 and isinstance(values[0], list):
-        is_row = not whole and len(wanted) == 2 and all(isinstance(item, str) for item in values[0])
+        is_row = not whole and len(wanted) > 1 and all(isinstance(item, str) for item in values[0])
         return from_object(values if is_row else values[0], origin)
     if len(values) == 1 and isinstance(values[0], dict) and whole:
         return _from_json_object(values[0], wanted, origin)
@@ -228,7 +210,7 @@ def _read_json(text: str, wanted: Sequence[str], origin: str, whole: bool) -> Ta
 
 def _from_json_object(fields: dict[str, Any], wanted: Sequence[str], origin: str) -> Table:
     """A record, columns (as lists, or by index as pandas writes them), or records wrapped under one key."""
-    if find_header([[key for key, value in fields.items() if isinstance(value, str)]], wanted) == 0:
+    if names_any([key for key, value in fields.items() if isinstance(value, str)], wanted):
         return from_object([fields], origin)
     if fields and all(isinstance(value, dict) for value in fields.values()):
         index = dict.fromkeys(key for column in fields.values() for key in column)
@@ -236,6 +218,7 @@ def _from_json_object(fields: dict[str, Any], wanted: Sequence[str], origin: str
             return from_object(({name: fields[name].get(key) for name in fields} for key in index), origin)
         return from_object(list(fields.values()), origin)
     lists = {key: value for key, value in fields.items() if isinstance(value, list)}
-    if len(lists) == 1 and any(isinstance(item, dict | list) for item in next(iter(lists.values()))):
-        return from_object(next(iter(lists.values())), origin)
+    nested = [items for items in lists.values() if any(isinstance(item, dict | list) for item in items)]
+    if len(nested) == 1 and not names_any([key for key in lists if lists[key] is not nested[0]], wanted):
+        return from_object(nested[0], origin)
     return from_object(lists or [fields], origin)

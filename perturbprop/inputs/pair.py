@@ -85,8 +85,9 @@ class Pair:
         """The rows of `alignment` that the protocol compares."""
         if self.protocol == "paper":
             return slice(0, len(self.alignment) - 1)
+        # A row counts once either side has read an edit: after "presidentt", only the perturbed side has a new token.
         first = 1 if self.unchanged else max(1, self.shared)
-        return slice(int((self.alignment.amin(1) < first).sum()), len(self.alignment))
+        return slice(int((self.alignment.amax(1) < first).sum()), len(self.alignment))
 
     @property
     def compared(self) -> Int[Tensor, "n 2"]:

@@ -32,6 +32,7 @@ class Pairs(Sequence[Pair]):
     perturbation: str = "custom"
     rate: float = float("nan")
     excluded: dict[int, str] = field(default_factory=dict)
+    seed: int | None = None
 
     def __len__(self) -> int:
         return len(self.items)
@@ -55,7 +56,12 @@ class Pairs(Sequence[Pair]):
 
     @property
     def condition(self) -> dict[str, Any]:
-        return {"perturbation": self.perturbation, "rate": self.rate}
+        """The labels that this condition's rows carry. Your own pairs have neither rate nor seed."""
+        return {
+            "perturbation": self.perturbation,
+            "rate": self.rate,
+            "seed": np.nan if self.seed is None else self.seed,
+        }
 
     @property
     def steps(self) -> pd.DataFrame:
@@ -91,22 +97,49 @@ class Pairs(Sequence[Pair]):
 
     @classmethod
     def from_texts(
-        cls, model: Any, clean: Any, perturbed: Any, max_tokens: int | None = None, protocol: str = "aligned"
+        cls,
+        model: Any,
+        clean: Any,
+        perturbed: Any,
+        max_tokens: int | None = None,
+        protocol: str = "aligned",
+        *,
+        name: str = "custom",
     ) -> "Pairs":
-        """The user's own pairs, aligned by a diff. Each side is cut only if `max_tokens` is given."""
+        """Your own pairs, aligned by a diff of their texts.
+
+        Args:
+            model: Its tokenizer reads the texts, special tokens included.
+            clean: One text, or one for each pair.
+            perturbed: As many texts, of any length.
+            max_tokens: Cuts each side. Without it, a text that outgrows the context is refused.
+            protocol: `aligned` or `paper`.
+            name: What the `perturbation` column calls these pairs.
+        """
         builder = PairBuilder(model, protocol)
         builder.add_own(as_passages(clean), as_passages(perturbed), max_tokens)
-        return builder.build().announced()
+        return builder.build(name).announced()
 
     @classmethod
-    def from_tokens(cls, model: Any, clean_ids: Any, perturbed_ids: Any, protocol: str = "aligned") -> "Pairs":
-        """Pairs of token ids exactly as given, aligned by index. No BOS is added."""
+    def from_tokens(
+        cls, model: Any, clean_ids: Any, perturbed_ids: Any, protocol: str = "aligned", *, name: str = "custom"
+    ) -> "Pairs":
+        """Pairs of token ids exactly as given, with no BOS added.
+
+        Args:
+            model: The model whose ids these are.
+            clean_ids: One sequence, or one for each pair.
+            perturbed_ids: As many sequences.
+            protocol: Under `aligned`, sides that differ in length or spell the same text are aligned by their
+                text. All others, and all under `paper`, are aligned by index.
+            name: What the `perturbation` column calls these pairs.
+        """
         builder = PairBuilder(model, protocol)
         clean, perturbed = _id_rows(clean_ids, builder), _id_rows(perturbed_ids, builder)
         _check_counts(clean, perturbed)
         for sample, (old, new) in enumerate(zip(clean, perturbed, strict=True)):
-            builder.add_tokens(sample, old, new)
-        return builder.build().announced()
+            builder.add_own_tokens(sample, old, new)
+        return builder.build(name).announced()
 
     @classmethod
     def from_frame(cls, model: Any, frame: pd.DataFrame, protocol: str = "aligned", **labels: Any) -> "Pairs":
@@ -131,20 +164,21 @@ class Pairs(Sequence[Pair]):
         for pair, stored in zip(items, frame.get("clean_labels", []), strict=True):
             if pair.clean_labels != list(stored):
                 raise InputError("These pairs were made with another tokenizer: pass the model that made them.")
-        return cls(items, vocabulary, protocol, **labels)
+        seed = labels.pop("seed", None)
+        return cls(items, vocabulary, protocol, **labels, seed=None if pd.isna(seed) else int(seed))
 
     def retokenize(self, model: Any) -> "Pairs":
         """The same texts under another model's tokenizer."""
         builder = PairBuilder(model, self.protocol)
         if builder.vocabulary.fingerprint == self.vocabulary.fingerprint:
-            return Pairs(self.items, self.vocabulary, self.protocol, self.perturbation, self.rate, self.excluded)
+            return self
         builder.excluded.update(self.excluded)
         for pair in self:
             old, new = builder.vocabulary.encode([pair.clean_text, pair.perturbed_text])
             known = pair.unit == "character" and pair.protocol == "aligned"
             spans = pair.spans if known else diff(old.text, new.text)
             builder.add_texts(pair.sample, old, new, spans, pair.achieved_rate)
-        return builder.build(self.perturbation, self.rate).announced()
+        return builder.build(self.perturbation, self.rate, self.seed).announced()
 
 
 class PairBuilder:
@@ -155,12 +189,11 @@ class PairBuilder:
         self.protocol = protocol
         self.tokenization = Tokenization.of(model, protocol)
         self.vocabulary = self.tokenization.vocabulary
-        self.bos = len(self.tokenization.prefix)
         self.items: list[Pair] = []
         self.excluded: dict[int, str] = {}
 
     def with_bos(self, ids: Int[np.ndarray, " pos"]) -> Int[np.ndarray, " more"]:
-        return np.concatenate([np.array(self.tokenization.prefix, dtype=np.int64), ids])
+        return np.concatenate([np.array(self.tokenization.prefix_for(ids), dtype=np.int64), ids])
 
     def usable(self, sample: int, *lengths: int) -> bool:
         """Whether sequences of these lengths can be run and scored. If not, the sample is excluded."""
@@ -181,7 +214,8 @@ class PairBuilder:
         clean, perturbed = self.with_bos(old.ids), self.with_bos(new.ids)
         if not self.usable(sample, len(clean), len(perturbed)):
             return
-        rows = by_index(len(clean), len(perturbed)) if self.protocol == "paper" else align(*whole, self.bos)
+        bos = len(clean) - len(old.ids), len(perturbed) - len(new.ids)
+        rows = by_index(len(clean), len(perturbed)) if self.protocol == "paper" else align(*whole, bos)
         if cut is not None:
             rows = rows[(rows[:, 0] < len(clean)) & (rows[:, 1] < len(perturbed))]
         self._add(sample, (old.text, new.text), (clean, perturbed, rows), spans, "character", rate)
@@ -191,10 +225,10 @@ class PairBuilder:
         _check_counts(clean, perturbed)
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
-        room = self.tokenization.room
         sides = zip(self.vocabulary.encode(clean), self.vocabulary.encode(perturbed), strict=True)
         for sample, (old, new) in enumerate(sides, first_sample):
             longest = max(len(old.ids), len(new.ids))
+            room = self.tokenization.context - max(len(self.tokenization.prefix_for(side.ids)) for side in (old, new))
             if min(longest, max_tokens or longest) > room:
                 raise InputError(
                     f"Pair {sample} has {longest} tokens and the model has room for {room}: "
@@ -206,17 +240,41 @@ class PairBuilder:
     def add_tokens(
         self, sample: int, clean: Int[np.ndarray, " clean"], perturbed: Int[np.ndarray, " perturbed"]
     ) -> None:
-        """Add a pair of whole id sequences, aligned by index."""
+        """Add a passage's ids and a copy that was edited in place. Both get the passage's BOS."""
+        old, new = self.with_bos(clean), self.with_bos(perturbed)
+        if self.usable(sample, len(old), len(new)):
+            self._add_by_index(sample, old, new, bos=len(old) - len(clean))
+
+    def add_own_tokens(
+        self, sample: int, clean: Int[np.ndarray, " clean"], perturbed: Int[np.ndarray, " perturbed"]
+    ) -> None:
+        """Add the user's whole id sequences. Where the two tokenize differently, index i is not one place in both."""
         if not self.usable(sample, len(clean), len(perturbed)):
             return
+        bos = int(clean[0] == perturbed[0] == self.vocabulary.bos)
+        old, new = self.vocabulary.spell(clean[bos:]), self.vocabulary.spell(perturbed[bos:])
+        resplit = old.text == new.text and not np.array_equal(clean, perturbed)
+        if self.protocol == "paper" or (len(clean) == len(perturbed) and not resplit):
+            self._add_by_index(sample, clean, perturbed, bos)
+            return
+        spans = diff(old.text, new.text)
+        rows = align(old.ends, new.ends, spans, (bos, bos))
+        self._add(
+            sample, (old.text, new.text), (clean, perturbed, rows), spans, "character", edited_share(spans, old.text)
+        )
+
+    def _add_by_index(
+        self, sample: int, clean: Int[np.ndarray, " clean"], perturbed: Int[np.ndarray, " perturbed"], bos: int
+    ) -> None:
         rows = by_index(len(clean), len(perturbed))
-        n, bos = len(rows), int(clean[0] == perturbed[0] == self.vocabulary.bos)
+        n = len(rows)
         changed = np.flatnonzero(clean[:n] != perturbed[:n])
         spans = single_edits(changed)
         if len(clean) != len(perturbed):
             spans = np.vstack([spans, [n, len(clean), n, len(perturbed)]])
         old, new = (self.vocabulary.decode(ids[bos:].tolist()) for ids in (clean, perturbed))
-        self._add(sample, (old, new), (clean, perturbed, rows), spans, "token", len(changed) / (n - bos))
+        editable = max(1, int((~self.vocabulary.is_markup(clean[:n])).sum()))
+        self._add(sample, (old, new), (clean, perturbed, rows), spans, "token", len(changed) / editable)
 
     def _add(
         self, sample: int, texts: tuple[str, str], arrays: Iterable[np.ndarray], spans: Edits, unit: str, rate: float
@@ -224,9 +282,9 @@ class PairBuilder:
         old, new, rows = map(torch.from_numpy, arrays)
         self.items.append(Pair(sample, *texts, old, new, rows, spans, unit, rate, self.protocol, self.vocabulary))
 
-    def build(self, perturbation: str = "custom", rate: float = float("nan")) -> Pairs:
+    def build(self, perturbation: str = "custom", rate: float = float("nan"), seed: int | None = None) -> Pairs:
         excluded = dict(sorted(self.excluded.items()))
-        return Pairs(tuple(self.items), self.vocabulary, self.protocol, perturbation, float(rate), excluded)
+        return Pairs(tuple(self.items), self.vocabulary, self.protocol, perturbation, float(rate), excluded, seed)
 
 
 def edited_share(spans: Edits, clean: str) -> float:

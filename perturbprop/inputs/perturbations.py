@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def windows(builder: PairBuilder, passages: list[str], max_tokens: int, first_sa
         if span is not whole and span.text[-1:].isspace():
             # Trailing spaces split differently once nothing follows them.
             span = builder.vocabulary.encode([span.text])[0].cut(length)
-        if builder.usable(sample, builder.bos + min(length, len(span.ids))):
+        if builder.usable(sample, len(builder.with_bos(span.ids[:length]))):
             spans[sample] = span
     return spans
 
@@ -86,29 +87,51 @@ def make_pairs(
         name, edit = kind, TEXT_LEVEL.get(kind)  # type: ignore[assignment]
 
     edited: dict[int, Edited] = {}
+    vocabulary = builder.vocabulary
     for sample, span in spans.items():
-        noise = Noise(passage_rng(seed, name, span.text), rate, builder.protocol, builder.vocabulary, synonyms)
+        editable = ~vocabulary.is_markup(span.ids)
+        if edit is not None:
+            editable = _by_character(editable, span)
+        noise = Noise(passage_rng(seed, name, span.text), rate, builder.protocol, vocabulary, editable, synonyms)
         try:
+            if rate and not editable.any():
+                raise CannotAct("the text holds nothing but special tokens")
             if edit is None:
                 ids = TOKEN_LEVEL[name](span.ids, noise) if rate else span.ids
-                builder.add_tokens(sample, *(builder.with_bos(side[: spans.cut]) for side in (span.ids, ids)))
+                builder.add_tokens(sample, span.ids[: spans.cut], ids[: spans.cut])
             else:
                 edited[sample] = edit(span.text, noise) if rate else Edited(span.text, diff("", ""), 0.0)
         except CannotAct as reason:
             builder.excluded[sample] = str(reason)
 
-    encoded = builder.vocabulary.encode([one.text for one in edited.values()])
+    encoded = vocabulary.encode([one.text for one in edited.values()])
     for (sample, one), new in zip(edited.items(), encoded, strict=True):
         old = spans[sample]
-        builder.add_texts(sample, old, new if len(one.spans) else old, one.spans, one.achieved_rate, spans.cut)
-    return builder.build(name, rate)
+        if not callable(kind) and vocabulary.is_markup(new.ids).sum() > vocabulary.is_markup(old.ids).sum():
+            builder.excluded[sample] = "the edits happened to spell a special token"
+        else:
+            builder.add_texts(sample, old, new if len(one.spans) else old, one.spans, one.achieved_rate, spans.cut)
+    return builder.build(name, rate, seed)
+
+
+def _by_character(by_token: np.ndarray, span: Encoded) -> np.ndarray:
+    """A mask over tokens as a mask over characters."""
+    mask = np.ones(len(span.text), dtype=bool)
+    for token in np.flatnonzero(~by_token):
+        mask[span.ends[token - 1] if token else 0 : span.ends[token]] = False
+    return mask
 
 
 def _own(function: Perturbation) -> Callable[[str, Noise], Edited]:
+    """A user's function, called on each stretch of text between special tokens."""
+
     def edit(text: str, noise: Noise) -> Edited:
-        new = function(text, noise.rate, noise.rng)
-        if not isinstance(new, str):
-            raise InputError(f"A perturbation function must return the new text, not {type(new).__name__}.")
+        new = ""
+        for start, end in pairwise([0, *(np.flatnonzero(np.diff(noise.editable)) + 1), len(text)]):
+            piece = function(text[start:end], noise.rate, noise.rng) if noise.editable[start] else text[start:end]
+            if not isinstance(piece, str):
+                raise InputError(f"A perturbation function must return the new text, not {type(piece).__name__}.")
+            new += piece
         spans = diff(text, new)
         return Edited(new, spans, edited_share(spans, text))
 

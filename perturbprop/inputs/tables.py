@@ -12,8 +12,19 @@ from perturbprop.inputs.limits import MAX_ROWS, check_size
 
 # A column with one of these names holds the passages, whatever the other columns are.
 TEXT_NAMES = ("text", "texts", "passage", "passages")
-# These only show that a row is a header.
-_HEADER_NAMES = (*TEXT_NAMES, "prompt", "sentence", "review", "comment", "content", "document", "body", "input")
+# These only show that a row is a header, and not the first passage.
+USUAL_NAMES = (
+    *TEXT_NAMES,
+    "prompt",
+    "sentence",
+    "question",
+    "review",
+    "comment",
+    "content",
+    "document",
+    "body",
+    "input",
+)
 # A header is looked for in this many rows that are not blank.
 HEADER_ROWS = 12
 
@@ -94,8 +105,16 @@ def from_object(source: Any, origin: str) -> Table:
     return Table(origin, None, 1, lambda _: items)
 
 
-def from_grid(rows: Sequence[Row], header: int, origin: str) -> Table:
-    """The rows of a CSV file or a sheet under their header."""
+def from_grid(rows: Sequence[Row], wanted: Sequence[str], origin: str) -> Table:
+    """The rows of a CSV file or a sheet that are not blank, under their header."""
+    if not rows:
+        raise InputError(f"{origin} is empty: give a file with a header and at least one row.")
+    header = find_header(rows, wanted)
+    if not wanted and could_be_data(rows[header], wanted):
+        raise InputError(
+            f"{origin} has the columns {listing(rows[header])}: choose the one that holds the passages with column= "
+            "or --column. If that row is data, add a header that calls their column 'text'."
+        )
     if header:
         title = next(cell for cell in rows[0] if not is_blank(cell))
         warnings.warn(f"{origin}: skipped {header} row(s) above the header, from {listing([title])}.", stacklevel=2)
@@ -104,34 +123,26 @@ def from_grid(rows: Sequence[Row], header: int, origin: str) -> Table:
     return Table.from_rows(origin, names + [""] * (width - len(names)), rows[header + 1 :], width)
 
 
-def find_header(rows: Sequence[Row], wanted: Sequence[str]) -> int | None:
-    """The index of the header among rows that are not blank, where there is evidence for one.
+def find_header(rows: Sequence[Row], wanted: Sequence[str]) -> int:
+    """Which row is the header: the first that fills the table, so that titles above it are passed over.
 
-    That is a wanted name or, where none is asked for, a usual name or a label above a column of numbers.
+    The first column may be unnamed, as an index is. A row with a wanted name needs no others.
     """
-    names = {_fold(name) for name in wanted or _HEADER_NAMES}
-    for index, row in enumerate(rows[:HEADER_ROWS]):
-        cells = [cell for cell in row if not is_blank(cell)]
-        if names & {_fold(cell) for cell in cells}:
-            return index
-        if not wanted and len(cells) > 1 and all(_has_words(cell) and len(cell) <= 40 for cell in cells):
-            below = zip(row, *rows[index + 1 : HEADER_ROWS], strict=False)
-            if any(name and rest and all(map(_is_number, rest)) for name, *rest in below):
-                return index
-    return None
+    filled = [{i for i, cell in enumerate(row) if not is_blank(cell)} for row in rows[:HEADER_ROWS]]
+    columns = sorted(i for i in set[int]().union(*filled) if sum(i in row for row in filled) > 1)
+    fills = (row >= set(columns[1:] or columns) or names_any(rows[i], wanted) for i, row in enumerate(filled))
+    return next((index for index, found in enumerate(fills) if found), 0)
 
 
-def no_header(rows: Sequence[Row], wanted: Sequence[str], origin: str) -> InputError:
-    """The error for a grid without a known header. It lists the row that is most like one."""
-    if not rows:
-        return InputError(f"{origin} is empty: give a file with a header and at least one row.")
-    cells = max(([cell for cell in row if not is_blank(cell)] for row in rows[:HEADER_ROWS]), key=len)
-    if wanted:
-        return InputError(f"{origin} has no column {listing(wanted)}: choose from {listing(cells)}, or add a header.")
-    return InputError(
-        f"{origin} has the columns {listing(cells)}: choose the one that holds the passages with column= or "
-        "--column. If that row is data, add a header that calls their column 'text'."
-    )
+def names_any(row: Row, wanted: Sequence[str]) -> bool:
+    """Whether a row has a wanted name or, where none is wanted, a usual one."""
+    return not set(map(_fold, row)).isdisjoint(map(_fold, wanted or USUAL_NAMES))
+
+
+def could_be_data(header: Row, wanted: Sequence[str]) -> bool:
+    """Whether a row with no known name may be the first passage: it is a lone cell, or holds a number."""
+    cells = [cell for cell in header if not is_blank(cell)]
+    return not names_any(header, wanted) and (len(cells) < 2 or not all(map(_has_words, cells)))
 
 
 def is_blank(cell: object) -> bool:
@@ -182,7 +193,3 @@ def _fold(name: object) -> str:
 
 def _has_words(cell: Any) -> bool:
     return isinstance(cell, str) and not _NUMBER.fullmatch(cell)
-
-
-def _is_number(cell: object) -> bool:
-    return not is_blank(cell) and not _has_words(cell)

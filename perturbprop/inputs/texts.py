@@ -2,7 +2,10 @@
 
 import os
 import random
+import re
+import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from numbers import Real
@@ -12,10 +15,25 @@ from typing import Any
 from perturbprop.errors import InputError, check_count
 from perturbprop.inputs.files import read_table
 from perturbprop.inputs.limits import MAX_PASSAGE_CHARACTERS
-from perturbprop.inputs.tables import Table, from_object
+from perturbprop.inputs.tables import Table, from_object, listing
 
 # The paper samples this many of the lines that have more than this many words.
 _PAPER_PASSAGES, _PAPER_WORDS = 300, 128
+
+_ID_COLUMN = re.compile(r"[\s_-]idx?\s*$", re.IGNORECASE)
+
+
+def _with_ids(*names: str) -> list[str]:
+    return [name + ending for ending in ("", "_idx", "_id") for name in names]
+
+
+# In order of preference: our own names, then those of EAP-IG's and auto-circuit's files, and of our exports.
+_PAIR_COLUMNS = {
+    "clean": ["clean", "clean_text"],
+    "perturbed": ["perturbed", "corrupted", "corrupt", "perturbed_text"],
+    "correct": _with_ids("correct", "answers", "clean_answer"),
+    "incorrect": _with_ids("incorrect", "wrong_answers", "corrupted_answer"),
+}
 
 
 def load_texts(source: Any, n: int | None = None, *, column: str | None = None, seed: int = 1) -> list[str]:
@@ -44,29 +62,65 @@ def load_texts(source: Any, n: int | None = None, *, column: str | None = None, 
     return random.Random(int(seed)).sample(passages, n)
 
 
-def load_pairs(source: Any, *, clean: str = "clean", perturbed: str = "perturbed") -> dict[str, list[str]]:
+def load_pairs(
+    source: Any,
+    *,
+    clean: str | None = None,
+    perturbed: str | None = None,
+    correct: str | None = None,
+    incorrect: str | None = None,
+) -> dict[str, list[Any]]:
     """Read the "clean" and "perturbed" texts of pairs, and any "correct" and "incorrect" answers.
 
-    `source` is a file or table as for `load_texts`, or an iterable of 2-tuples or dicts. A TXT file has a tab
-    between the sides. `clean` and `perturbed` name the columns.
+    Args:
+        source: A file or table as for `load_texts`, or an iterable of 2-tuples or dicts. A TXT file has a tab
+            between the sides.
+        clean: The column of clean texts, by default `clean`.
+        perturbed: That of perturbed texts, by default `perturbed`, `corrupted` or `corrupt`.
+        correct: That of correct answers, by default `correct`, `answers` or `clean_answer`. A column whose name
+            ends in `_idx` or `_id` holds token ids, and any other holds text.
+        incorrect: That of incorrect answers, by default `incorrect`, `wrong_answers` or `corrupted_answer`.
     """
-    if clean == perturbed:
-        raise InputError(f"clean and perturbed both name the column {clean!r}: name two different columns.")
-    table = _open(source, [clean, perturbed], sides=2)
-    if table.names is not None:
-        columns = {"clean": table.column(clean), "perturbed": table.column(perturbed)}
-        columns |= {name: table.column(name) for name in ("correct", "incorrect") if table.has(name)}
-    elif table.width == 2 or not table.values(0):
-        columns = {"clean": table.values(0), "perturbed": table.values(1)}
-    else:
-        raise InputError(f"{table.origin} has {table.width} value(s) a row: give a clean and a perturbed text.")
-    pairs = {name: _passages(values, f"{table.origin} ({name})") for name, values in columns.items()}
+    given = {"clean": clean, "perturbed": perturbed, "correct": correct, "incorrect": incorrect}
+    candidates = {role: _PAIR_COLUMNS[role] if name is None else [name] for role, name in given.items()}
+    table = _open(source, [*candidates["clean"], *candidates["perturbed"]], sides=2)
+    if table.names is None and not any(given.values()):
+        if table.width != 2 and table.values(0):
+            raise InputError(f"{table.origin} has {table.width} value(s) a row: give a clean and a perturbed text.")
+        table = replace(table, names=["clean", "perturbed"])
+    names = {role: next(filter(table.has, options), options[0]) for role, options in candidates.items()}
+    if names["clean"] == names["perturbed"]:
+        raise InputError(f"clean and perturbed both name the column {names['clean']!r}: name two different columns.")
+    pairs: dict[str, list[Any]] = {}
+    for role, name in names.items():
+        origin = f"{table.origin} ({name})"
+        if role in ("clean", "perturbed"):
+            pairs[role] = _passages(table.column(name), origin)
+        elif given[role] or table.has(name):
+            cells = [_only_item(cell) for cell in table.column(name)]
+            if not given[role] and any(isinstance(cell, list) for cell in cells):
+                warnings.warn(f"{origin} does not give each pair exactly one answer, and is skipped.", stacklevel=2)
+            else:
+                pairs[role] = _token_ids(cells, origin) if _ID_COLUMN.search(name) else _passages(cells, origin)
     if len({len(texts) for texts in pairs.values()}) > 1:
         counts = ", ".join(f"{len(texts)} {name}" for name, texts in pairs.items())
         raise InputError(f"{table.origin} has {counts} texts: give the same number of each.")
     if not pairs["clean"]:
         raise InputError(f"{table.origin} has no pairs: give at least one.")
     return pairs
+
+
+def _only_item(cell: Any) -> Any:
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    return cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+
+
+def _token_ids(cells: Sequence[Any], origin: str) -> list[int]:
+    for index, cell in enumerate(cells):
+        # pandas writes whole numbers as 673.0 once their column has had a gap.
+        if not re.fullmatch(r"\s*[0-9]+(\.0*)?\s*", str(cell)):
+            raise InputError(f"{origin}: row {index} has {listing([cell])}, not a token id: give a whole number.")
+    return [int(float(cell)) for cell in cells]
 
 
 def as_passages(texts: Any) -> list[str]:

@@ -1,7 +1,8 @@
-"""What the project needs of a model's tokenizer, with users' text kept as text."""
+"""What the project needs of a model's tokenizer: ids with their places in the text, and which of them are markup."""
 
 import codecs
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,12 +10,14 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from tokenizers import Tokenizer
 from tokenizers.decoders import ByteLevel
 
 from perturbprop.errors import InputError
 
+# Chat templates also use added tokens that the tokenizer does not call special, such as Qwen3's <think>.
+_MARKUP = re.compile(r"<.+>|\[.+\]")
 # Byte-level tokenizers write each printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
@@ -37,9 +40,9 @@ class Encoded(NamedTuple):
 
 
 class Vocabulary:
-    """A private copy of a tokenizer that adds nothing, cuts nothing and reads `<|endoftext|>` as letters."""
+    """A private copy of a tokenizer that adds nothing and cuts nothing. `size` counts the ids that the model embeds."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, embedded: int) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise InputError(
                 "This model has no fast tokenizer, and alignment needs its character offsets: "
@@ -49,13 +52,18 @@ class Vocabulary:
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor = None
-        backend.encode_special_tokens = True
+        backend.encode_special_tokens = tokenizer.split_special_tokens
         self._backend = backend
         self._added = backend.get_added_tokens_decoder()
-        self.size = len(tokenizer)
-        self.special = {*tokenizer.all_special_ids, *(i for i, token in self._added.items() if token.special)}
-        self.bos: int | None = tokenizer.bos_token_id
-        self.eos: int | None = tokenizer.eos_token_id
+        self.sizes = len(tokenizer), embedded
+        self.size = min(self.sizes)
+        markup = (i for i, token in self._added.items() if token.special or _MARKUP.fullmatch(token.content))
+        self.special = {*tokenizer.all_special_ids, *markup}
+        bos = tokenizer.bos_token_id
+        self.bos: int | None = bos if bos is not None and bos < self.size else None
+        # The unknown token stands for a character of the user's text, unless it doubles as the end of text.
+        unknown = {tokenizer.unk_token_id} - {bos, tokenizer.eos_token_id}
+        self._markup = np.isin(np.arange(len(tokenizer)), list(self.special - unknown))
 
     @cached_property
     def _names(self) -> list[str]:
@@ -77,17 +85,59 @@ class Vocabulary:
         words = self._backend.decode_batch([[i] for i in self.ordinary[self.ordinary < 10_000].tolist()])
         return [word for word in map(str.strip, words) if word.isalpha() and len(word) > 1]
 
+    def is_markup(self, ids: Int[np.ndarray, " pos"]) -> Bool[np.ndarray, " pos"]:
+        """Which tokens structure a text, as `<|im_start|>` does. No perturbation edits or moves them."""
+        return self._markup[ids]
+
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
         encoded = []
         for start in range(0, len(texts), 256):
             batch = list(texts[start : start + 256])
             for text, one in zip(batch, self._backend.encode_batch(batch, add_special_tokens=False), strict=True):
-                ends = np.array([end for _, end in one.offsets], dtype=np.int64)
-                encoded.append(Encoded(text, np.array(one.ids, dtype=np.int64), ends))
+                ids = np.array(one.ids, dtype=np.int64)
+                if ids.max(initial=0) >= self.size:
+                    raise InputError(
+                        f"A text holds the added token {self._backend.id_to_token(int(ids.max()))!r}, which is beyond "
+                        f"the model's {self.size} embeddings: remove it, or call resize_token_embeddings on the model."
+                    )
+                encoded.append(Encoded(text, ids, _ends(text, one.offsets)))
         return encoded
 
+    def encode_after(self, prompt: str, answer: str) -> list[int]:
+        """The tokens of `answer` where it continues `prompt`, whose own tokens stay as they are.
+
+        Where the two would merge, as "walk" and "s" do, a line break stands in for the prompt. Encoding the answer
+        alone would make SentencePiece put a space before it.
+        """
+        for context in (prompt, "\n"):
+            before, whole = (side.ids.tolist() for side in self.encode([context, context + answer]))
+            if whole[: len(before)] == before:
+                return whole[len(before) :]
+        return self.encode([answer])[0].ids.tolist()
+
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=False)
+        text = self._backend.decode(ids, skip_special_tokens=False)
+        if "\ufffd" not in text:
+            return text
+        # The byte-fallback decoder replaces a whole run of byte tokens if any one of them is stray.
+        text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self._adds_space else text
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        """Whether encoding puts a space before a text and decoding takes it away, as SentencePiece does."""
+        ids = self.encode(["a"])[0].ids.tolist()
+        return self.label(ids) == " a" and self._backend.decode(ids) == "a"
+
+    def spell(self, ids: Int[np.ndarray, " pos"]) -> Encoded:
+        """The text of these very ids, with the place at which each ends. `encode` might give that text others."""
+        decoder, text, ends = codecs.getincrementaldecoder("utf-8")(errors="replace"), "", []
+        for count, token in enumerate(ids.tolist(), 1):
+            text += decoder.decode(self.token_bytes(token), final=count == len(ids))
+            # As in the tokenizer's own offsets, a token that holds part of a character ends where that character does.
+            ends.append(len(text) + bool(decoder.getstate()[0]))
+        added = int(self._adds_space and text.startswith(" "))
+        return Encoded(text[added:], ids, np.array(ends, dtype=np.int64) - added)
 
     def token_bytes(self, token: int) -> bytes:
         name = self._names[token] if token < self.size else ""
@@ -112,6 +162,18 @@ class Vocabulary:
         return [decoder.decode(self.token_bytes(token), final=n == len(ids)) for n, token in enumerate(ids, 1)]
 
 
+def _ends(text: str, offsets: Sequence[tuple[int, int]]) -> Int[np.ndarray, " pos"]:
+    """Where each token ends. A character that normalization merged into the one before it, as NFC does with a
+    combining accent, is outside every token's offsets, and is given to the token that it follows."""
+    ends = np.array([end for _, end in offsets], dtype=np.int64)
+    if text.isascii() or not offsets:
+        return ends
+    ends, following = np.maximum.accumulate(ends), np.array([*(start for start, _ in offsets[1:]), len(text)])
+    for token in np.flatnonzero(following > ends):
+        ends[ends == ends[token]] += len(text[ends[token] : following[token]].rstrip())
+    return ends
+
+
 _VOCABULARIES: WeakKeyDictionary[Any, Vocabulary] = WeakKeyDictionary()
 
 
@@ -123,9 +185,13 @@ class Tokenization:
     prefix: tuple[int, ...]
     context: int
 
+    def prefix_for(self, ids: Int[np.ndarray, " pos"]) -> tuple[int, ...]:
+        """The BOS that these tokens get: none if they start with a special token of their own, as a chat does."""
+        return () if self.vocabulary.is_markup(ids[:1]).any() else self.prefix
+
     @property
     def room(self) -> int:
-        """How many tokens of text fit."""
+        """How many tokens of text fit after the BOS."""
         return self.context - len(self.prefix)
 
     @classmethod
@@ -136,10 +202,10 @@ class Tokenization:
                 f"Expected a model with a tokenizer, not {type(model).__name__}: "
                 "pass the result of pp.load_model, or a TransformerBridge."
             )
-        vocabulary = _VOCABULARIES.get(bridge.tokenizer)
-        if vocabulary is None or vocabulary.size != len(bridge.tokenizer):
-            vocabulary = _VOCABULARIES[bridge.tokenizer] = Vocabulary(bridge.tokenizer)
+        vocabulary, embedded = _VOCABULARIES.get(bridge.tokenizer), len(bridge.embed.original_component.weight)
+        if vocabulary is None or vocabulary.sizes != (len(bridge.tokenizer), embedded):
+            vocabulary = _VOCABULARIES[bridge.tokenizer] = Vocabulary(bridge.tokenizer, embedded)
         wanted = protocol == "aligned" and bridge.cfg.default_prepend_bos
         prefix = (vocabulary.bos,) if wanted and vocabulary.bos is not None else ()
-        context = getattr(bridge.original_model.config, "max_position_embeddings", None) or bridge.cfg.n_ctx
-        return cls(vocabulary, prefix, context)
+        config = getattr(bridge.original_model, "config", None)
+        return cls(vocabulary, prefix, getattr(config, "max_position_embeddings", None) or bridge.cfg.n_ctx)

@@ -1,15 +1,19 @@
 """Intervals, tests and rank correlation. Rows are the independent observations; NaN is missing."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import stats
 
-RESAMPLES = 2000
 Interval = tuple[np.ndarray, np.ndarray]
+# With fewer passages, the spread between them is known too poorly for a correlation's interval to hold its level.
+FEWEST_FOR_CORRELATION = 4
+# The jackknife leaves out at most this many groups of passages in turn, which bounds its time and memory.
+JACKKNIFE_GROUPS = 100
 
 
 @contextmanager
@@ -20,61 +24,41 @@ def quiet() -> Iterator[None]:
         yield
 
 
-def resampled_means(
-    values: Float[np.ndarray, "n cell"], draws: Int[np.ndarray, "*resample n"]
-) -> Float[np.ndarray, "*resample cell"]:
-    """Column means over each set of drawn rows, as one matrix product."""
-    n, flat = len(values), draws.reshape(-1, draws.shape[-1])
-    offsets = np.arange(len(flat))[:, None] * n
-    counts = np.bincount((flat + offsets).ravel(), minlength=len(flat) * n).reshape(-1, n).astype(float)
-    present = ~np.isnan(values)
-    sizes = flat.shape[1] if present.all() else counts @ present.astype(float)
-    return (counts @ np.where(present, values, 0) / sizes).reshape(*draws.shape[:-1], -1)
-
-
-def bootstrap(
-    values: Float[np.ndarray, "n cell"], of_means: Callable[[np.ndarray], np.ndarray] = lambda means: means
-) -> Interval:
-    """95% percentile intervals, resampling rows, of a function from [..., cell] means to [..., output]."""
-    with quiet():
-        if len(values) < 2:
-            missing = np.full_like(of_means(np.zeros(values.shape[1])), np.nan)
-            return missing, missing
-
-        def statistic(draws: np.ndarray, axis: int) -> np.ndarray:
-            return np.moveaxis(of_means(resampled_means(values, draws.astype(int))), -1, 0)
-
-        result = stats.bootstrap(
-            (np.arange(len(values)),), statistic, n_resamples=RESAMPLES, method="percentile", rng=0
-        )
-        low, high = result.confidence_interval
-        # A resample may hold only missing rows of a column; the other resamples still give its interval.
-        gaps = np.isnan(low) | np.isnan(high)
-        if gaps.any():
-            low[gaps], high[gaps] = np.nanpercentile(result.bootstrap_distribution[gaps], [2.5, 97.5], axis=-1)
-    return low, high
-
-
 def _t_parts(values: Float[np.ndarray, "n cell"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     n = (~np.isnan(values)).sum(0)
     return np.nanmean(values, 0), np.nanstd(values, 0, ddof=1) / np.sqrt(n), n - 1
 
 
-def t_interval(values: Float[np.ndarray, "n cell"]) -> Interval:
-    """95% Student intervals of the column means."""
+def mean_interval(values: Float[np.ndarray, "n cell"]) -> Interval:
+    """95% Student intervals of the column means. One excludes zero exactly when `t_test` gives under 0.05."""
     with quiet():
         mean, error, degrees = _t_parts(values)
         half = stats.t.ppf(0.975, degrees) * error
     return mean - half, mean + half
 
 
-def mean_interval(values: Float[np.ndarray, "n cell"]) -> Interval:
-    """95% intervals of the column means: bootstrap, or Student under 16 rows, where that is too narrow."""
-    low, high = t_interval(values)
-    many = (~np.isnan(values)).sum(0) >= 16
-    if many.any():
-        low[many], high[many] = bootstrap(values[:, many])
-    return low, high
+def ratio_interval(top: Float[np.ndarray, "n cell"], bottom: Float[np.ndarray, "n cell"]) -> Interval:
+    """Fieller's (1954) 95% intervals of mean(top) / mean(bottom), for rows that are missing in both or neither.
+
+    An interval holds each r at which a t-test accepts mean(top - r bottom) = 0, so it excludes zero exactly when
+    `t_test(top)` gives under 0.05. It is unbounded, and missing here, if the bottom's own interval holds zero.
+    """
+    with quiet():
+        mean, error, degrees = _t_parts(bottom)
+        ratio, t = np.nanmean(top, 0) / mean, stats.t.ppf(0.975, degrees)
+        # Solved for the distance d from the ratio, a d^2 + 2 b d - c = 0, so that nothing large cancels.
+        residual, scale = top - ratio * bottom, t**2 / (degrees * (degrees + 1))
+        a = mean**2 - (t * error) ** 2
+        b, c = scale * np.nansum(residual * (bottom - mean), 0), scale * np.nansum(residual**2, 0)
+        root = np.where(a > 0, np.sqrt(b**2 + a * c), np.nan)
+        return ratio - (b + root) / a, ratio - (b - root) / a
+
+
+def share_interval(successes: Float[np.ndarray, " cell"], trials: int) -> Interval:
+    """Clopper and Pearson's exact 95% intervals, which keep their level at shares near 0."""
+    low = stats.beta.ppf(0.025, successes, trials - successes + 1)
+    high = stats.beta.ppf(0.975, successes + 1, trials - successes)
+    return np.where(successes == 0, 0, low), np.where(successes == trials, 1, high)
 
 
 def t_test(values: Float[np.ndarray, "n cell"]) -> Float[np.ndarray, " cell"]:
@@ -112,15 +96,43 @@ def spearman(
     return (centred_ranks(x, strata) * centred_ranks(y, strata)).sum(-1)
 
 
-def stratified_p_value(
-    x: Float[np.ndarray, " cell"], y: Float[np.ndarray, " cell"], strata: Int[np.ndarray, " cell"]
-) -> float:
-    """Two-sided permutation p-value of the within-strata correlation, permuting only inside each stratum."""
-    a, b = centred_ranks(x, strata), centred_ranks(y, strata)
-    parts = [(a[strata == s], b[strata == s]) for s in np.unique(strata) if (strata == s).sum() > 1]
-    if not parts or np.isnan(a @ b):
-        return np.nan
-    rng = np.random.default_rng(0)
-    null = sum(rng.permuted(np.tile(u, (RESAMPLES - 1, 1)), axis=1) @ v for u, v in parts)
-    # The allowance counts permutations that tie with the observed value but for rounding.
-    return float((1 + (np.abs(null) >= abs(a @ b) - 1e-12).sum()) / RESAMPLES)
+class Correlation(NamedTuple):
+    """Spearman's correlations with two 95% intervals each. `p_value` is under 0.05 when the first excludes zero."""
+
+    spearman: Float[np.ndarray, " score"]
+    ci_low: Float[np.ndarray, " score"]
+    ci_high: Float[np.ndarray, " score"]
+    p_value: Float[np.ndarray, " score"]
+    passage_low: Float[np.ndarray, " score"]
+    passage_high: Float[np.ndarray, " score"]
+
+
+def correlation_of_means(
+    scores: Float[np.ndarray, "score cell"], values: Float[np.ndarray, "n cell"], strata: Int[np.ndarray, " cell"]
+) -> Correlation:
+    """Each score's correlation, within strata, with the column means of `values`.
+
+    Two things make it uncertain, and their variances add on Fisher's z scale. The cells are few, so that even
+    unrelated quantities correlate by chance (Bonett and Wright 2000). And the rows are a sample, which a jackknife
+    measures. `ci_*` counts both; `passage_*` counts the second alone, and so describes these very cells.
+    """
+    values = values[~np.isnan(values).all(1)]
+    present, filled, ranks = ~np.isnan(values), np.nan_to_num(values), centred_ranks(scores, strata)
+    groups = min(len(values), JACKKNIFE_GROUPS)
+    with quiet():
+        rho = ranks @ centred_ranks(filled.sum(0) / present.sum(0), strata)
+        if groups < FEWEST_FOR_CORRELATION:
+            return Correlation(rho, *np.full((5, len(scores)), np.nan))
+        sums, counts = (np.stack([part[g::groups].sum(0) for g in range(groups)]) for part in (filled, present))
+        others = (sums.sum(0) - sums) / (counts.sum(0) - counts)
+        # The clip keeps a perfect correlation finite on Fisher's scale.
+        z, without = (np.arctanh(r.clip(-0.9999, 0.9999)) for r in (rho, centred_ranks(others, strata) @ ranks.T))
+        # The usual factor is groups - 1. That is too small where the means are mostly noise, since the correlation
+        # then ignores their scale: leaving out a row moves it by sqrt((groups - 1) / groups) of what it should.
+        by_rows = groups * without.var(0)
+        by_cells = (1 + rho**2 / 2) / max(len(strata) - len(set(strata)) - 2, 0)
+        error = np.sqrt(by_rows + by_cells)
+        degrees = np.minimum((groups - 1) * (error**2 / by_rows) ** 2, 1e9)  # Welch and Satterthwaite's
+        both, rows = stats.t.ppf(0.975, degrees) * error, stats.t.ppf(0.975, groups - 1) * np.sqrt(by_rows)
+        p_value = 2 * stats.t.sf(np.abs(z) / error, degrees)
+    return Correlation(rho, np.tanh(z - both), np.tanh(z + both), p_value, np.tanh(z - rows), np.tanh(z + rows))

@@ -9,6 +9,7 @@ from plotly.graph_objects import Figure, FigureWidget
 
 from perturbprop.analyses.comparison import compare
 from perturbprop.analyses.patching.components import patch
+from perturbprop.engine.architecture import layers_with
 from perturbprop.engine.model import as_model
 from perturbprop.errors import check_index
 from perturbprop.inputs.display import visible
@@ -43,7 +44,7 @@ class Explorer(widgets.VBox):
         self.pair = widgets.Dropdown(options=names, description="Pair", layout={"width": "26em"})
         self.measure = widgets.Dropdown(options=[_THIS_PAIR, *makers], description="Measure", layout={"width": "26em"})
         self.heatmap, self._facts, self._diff = FigureWidget(), widgets.HTML(layout={"flex": "1"}), widgets.HTML()
-        start = self._inspector.scores.frame.sort_values("induction").iloc[-1]
+        start = self._inspector.scores.frame.sort_values("induction", na_position="first").iloc[-1]
         self.inspection = self._inspector.inspect(pairs[0], int(start["layer"]), int(start["head"]))
         self._patterns = FigureWidget(self.inspection.plot())
         self._diff.value = pairs[0]._repr_html_()
@@ -71,7 +72,7 @@ class Explorer(widgets.VBox):
         self._show_choice()
 
     def _clicked(self, trace: Any, points: Any, state: Any) -> None:
-        if points.xs:
+        if points.xs and int(points.ys[0]) in layers_with(self._inspector.model.bridge, "pattern"):
             self.select(int(points.ys[0]), int(points.xs[0]))
 
     def _show_pair(self, _: Any) -> None:

@@ -11,9 +11,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.analyses.circuits import TOP, Circuits
+from perturbprop.analyses.circuits import TOP, Circuits, undefined_circuit
 from perturbprop.analyses.heads import head_scores
 from perturbprop.engine.activations import hook_names
+from perturbprop.engine.architecture import layers_with
 from perturbprop.engine.hooks import has_user_hooks
 from perturbprop.engine.model import Model, as_model
 from perturbprop.errors import InputError, check_index
@@ -62,13 +63,13 @@ class Inspector:
                 raise InputError("No token of this pair is aligned, so there is nothing to lay side by side.")
             while kept and sum(old.nbytes for old in kept.values()) > KEPT_BYTES:
                 kept.popitem(last=False)
-            merged = torch.empty(2, self.model.n_layers, self.model.n_heads, len(pair.alignment), len(pair.alignment))
+            merged = torch.full((2, self.model.n_layers, self.model.n_heads, *[len(pair.alignment)] * 2), torch.nan)
             with self.model.session() as engine:
-                names = hook_names(["pattern"], range(engine.n_layers))
+                names = hook_names(["pattern"], engine.attention_layers)
                 # A side at a time, and each layer freed as it is merged: long texts' patterns take gigabytes.
                 for side, ends in enumerate(pair.alignment.to(engine.device).T):
                     patterns = engine.run([pair.tokens[side]], names)[0].activations
-                    for layer, name in enumerate(names):
+                    for layer, name in zip(engine.attention_layers, names, strict=True):
                         merged[side, layer] = merge_keys(patterns.pop(name)[:, ends].float(), ends)
             kept[key] = merged
         return kept[key]
@@ -83,6 +84,8 @@ class Inspector:
         )
 
     def inspect(self, pair: Pair, layer: int, head: int) -> HeadInspection:
+        if layer not in (attending := layers_with(self.model.bridge, "pattern")):
+            raise InputError(f"Layer {layer} of {self.model.name} has no attention: choose from {attending}.")
         patterns, entropy = self.patterns(pair)[:, layer, head], self.entropy(pair, layer, head).double().numpy()
         rows = np.arange(len(pair.alignment))
         frame = pd.DataFrame(
@@ -113,6 +116,9 @@ class Inspector:
 
     def _promoted(self, pair: Pair, layer: int, head: int, patterns: Float[Tensor, "side query key"]) -> pd.DataFrame:
         """What the OV circuit promotes for the most attended tokens, apart from the sink at position 0."""
+        columns = ["side", "position", "token", "promotes"]
+        if undefined_circuit(self.model.bridge):
+            return pd.DataFrame(columns=columns)
         sources: dict[int, tuple[str, int]] = {}
         for side, name in enumerate(("clean", "perturbed")):
             for row in (patterns[side, :, 1:].sum(0).argsort(descending=True)[:SOURCES] + 1).tolist():
@@ -129,7 +135,7 @@ class Inspector:
             (*where, vocabulary.label([token]), vocabulary.labels(top))
             for (token, where), top in zip(sources.items(), best.tolist(), strict=True)
         ]
-        return pd.DataFrame(rows, columns=["side", "position", "token", "promotes"])
+        return pd.DataFrame(rows, columns=columns)
 
 
 _KEPT: WeakKeyDictionary[Any, Kept] = WeakKeyDictionary()

@@ -37,7 +37,7 @@ class AttackComparison(Table):
             sides = {
                 f"{side}_{how}": rows[side].agg(how) for how in ("mean", "median") for side in ("attack", "control")
             }
-            found = describe(rows[["difference"]].to_numpy(), labels["metric"] == "dimension_shift")
+            found = describe(rows[["difference"]].to_numpy())
             parts.append(pd.DataFrame({**labels, **found, **sides, "attack_wins": found["ci_low"] > 0}))
         summary = stacked(parts)
         wins = summary.groupby(["model", "rate"], dropna=False)["attack_wins"].transform("sum")

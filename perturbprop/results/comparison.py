@@ -8,8 +8,15 @@ from typing import Any, TypeVar
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from perturbprop.errors import InputError
-from perturbprop.results.conclusions import BEHAVIOR_METRICS, Convergence, Disruption, Signatures, disruption
+from perturbprop.errors import InputError, check_choice
+from perturbprop.results.conclusions import (
+    BEHAVIOR_METRICS,
+    Convergence,
+    Disruption,
+    Signatures,
+    check_paired,
+    disruption,
+)
 from perturbprop.results.figures import curves, heatmaps, tokens
 from perturbprop.results.table import Measurements, Result, Table, describe, largest_first, spread
 
@@ -28,11 +35,12 @@ class Behavior(Measurements):
 class Geometry(Measurements):
     cells, headline = ("layer",), ("cka",)
 
-    def plot(self) -> Figure:
-        """CKA by layer with its floor, or the cosine where the texts are too short for CKA."""
-        if not self._has("cka"):
-            return curves.by_layer(self.summary("cosine"))
-        return curves.by_layer(self.summary("cka"), floor=self.summary("cka_floor"))
+    def plot(self, metric: str | None = None) -> Figure:
+        """`cka` or `cosine` by layer, with its floor. The default is CKA, unless the texts are too short for it."""
+        metric = metric or ("cka" if self._has("cka") else "cosine")
+        check_choice("metric", metric, ("cka", "cosine"))
+        floor = f"{metric}_floor"
+        return curves.by_layer(self.summary(metric), floor=self.summary(floor) if self._has(floor) else None)
 
 
 class Dimension(Measurements):
@@ -58,7 +66,8 @@ class Propagation(Measurements):
     cells, headline = ("layer", "distance"), ("change",)
 
     def plot(self) -> Figure:
-        return tokens.by_distance(self.summary())
+        floor = Propagation(self.frame.assign(distance=0), self.info)
+        return tokens.by_distance(self.summary(), floor.summary("change_floor") if self._has("change_floor") else None)
 
 
 class PropagationMap(Table):
@@ -112,7 +121,9 @@ class Comparison(Result):
 
     @cached_property
     def disruption(self) -> Disruption:
-        return Disruption(disruption({name: self.frames[name] for name in self.frames if self.has(name)}), self.info)
+        return Disruption(
+            disruption({name: self.frames[name] for name in self.frames if self.has(name)}, self.info), self.info
+        )
 
     @property
     def signatures(self) -> Signatures:
@@ -120,6 +131,7 @@ class Comparison(Result):
 
     @property
     def convergence(self) -> Convergence:
+        check_paired(self.info, "Convergence")
         return Convergence(self.disruption.frame, self.info)
 
     def to_frame(self) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from perturbprop.errors import InputError
 from perturbprop.maths.classifier import held_out_hits
 from perturbprop.maths.stats import spearman
 from perturbprop.results.figures import curves, heatmaps
-from perturbprop.results.table import CONDITION, Table, describe, split, spread, stacked
+from perturbprop.results.table import CONDITION, Table, condition_keys, describe, split, spread, stacked
 
 ATTACK, CONTROL = "hotflip", "hotflip_control"
 GROUP_SIZE = 8
@@ -25,18 +26,28 @@ BEHAVIOR_METRICS = [
     "generation_divergence",
     "kl",
 ]
-_GROUPED = "dimension_shift"
+UNPAIRED = "texts differ"  # a key of `info`: one sample number means different passages in different conditions
 
 
-def disruption(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+def check_paired(info: Mapping[str, Any], conclusion: str) -> None:
+    if info.get(UNPAIRED):
+        raise InputError(
+            f"{conclusion} compares conditions passage by passage, and these were made from different texts: "
+            "perturb the same texts in each, or read their means in .summary()."
+        )
+
+
+def disruption(frames: Mapping[str, pd.DataFrame], info: Mapping[str, Any]) -> pd.DataFrame:
     """Every metric as one number per passage, or per group, that grows with the disruption.
 
     `cka_drop` is 1 - CKA, and the two shifts are absolute deltas, each averaged over layers or heads.
     """
-    parts = []
+    parts, condition = [], CONDITION
 
     def add(level: str, metric: str, frame: pd.DataFrame, values: pd.Series, unit: str = "sample") -> None:
-        keys = [frame[name] for name in CONDITION] + [frame[unit].rename("unit")]
+        nonlocal condition
+        condition = condition_keys(frame, info)
+        keys = [frame[name] for name in condition] + [frame[unit].rename("unit")]
         means = values.groupby(keys, dropna=False, sort=False).mean().dropna()
         parts.append(means.reset_index(name="value").assign(level=level, metric=metric))
 
@@ -46,10 +57,10 @@ def disruption(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     if (rows := frames.get("geometry")) is not None:
         add("geometry", "cka_drop", rows, 1 - rows["cka"])
     if (rows := frames.get("dimension")) is not None:
-        add("geometry", _GROUPED, rows, rows["id_delta"].abs(), unit="group")
+        add("geometry", "dimension_shift", rows, rows["id_delta"].abs(), unit="group")
     if (rows := frames.get("attention")) is not None:
         add("attention", "entropy_shift", rows, rows["entropy_delta"].abs())
-    columns = [*CONDITION, "level", "metric", "unit", "value"]
+    columns = [*condition, "level", "metric", "unit", "value"]
     return stacked(parts)[columns] if parts else pd.DataFrame(columns=columns)
 
 
@@ -59,8 +70,8 @@ class Disruption(Table):
     def summary(self) -> pd.DataFrame:
         parts = []
         for labels, rows in split(self.frame, ["model", "level", "metric"]):
-            cells, values = spread(rows, ["perturbation", "rate"], "value", "unit")
-            parts.append(cells.assign(**labels, **describe(values, labels["metric"] == _GROUPED)))
+            cells, values = spread(rows, self.condition_keys[1:], "value", "unit")
+            parts.append(cells.assign(**labels, **describe(values)))
         return stacked(parts)
 
     def plot(self) -> Figure:
@@ -88,9 +99,10 @@ class Signatures(Disruption):
         The features are the behavior metrics, then also CKA and the mean entropy delta of each layer.
         `gain` is the paired difference between the two. Needs two perturbations and 16 passages.
         """
-        index = [*CONDITION, "sample"]
+        check_paired(self.info, "Separability")
         if "behavior" not in self.frames:
             return pd.DataFrame()
+        index = [*condition_keys(self.frames["behavior"], {}), "sample"]
         behavior = self.frames["behavior"].dropna(subset="rate").set_index(index)[BEHAVIOR_METRICS]
         deeper = [
             self.frames[name].groupby([*index, "layer"])[metric].mean().unstack().add_prefix(metric)
@@ -109,6 +121,11 @@ class Signatures(Disruption):
             ]
             accuracy = describe(np.stack([*hits, hits[1] - hits[0]], axis=1))
             del accuracy["median"]
+            # Each passage is tested on a fit to the others and helps to fit theirs, so any chance likeness between
+            # two passages counts twice. That doubles the variance where there is nothing to learn.
+            half = np.sqrt(2) * (accuracy["ci_high"] - accuracy["mean"])
+            accuracy["ci_low"] = np.maximum(accuracy["mean"] - half, [0, 0, -1])
+            accuracy["ci_high"] = np.minimum(accuracy["mean"] + half, 1)
             names = ["behavior", "all levels", "gain"]
             parts.append(pd.DataFrame({**labels, "features": names, **accuracy, "chance": 1 / (classes.max() + 1)}))
         return stacked(parts)
@@ -121,16 +138,16 @@ class Convergence(Disruption):
         """Paired differences, first minus second. `verdict` is `first`, `second` or `unclear`."""
         parts = []
         for labels, rows in split(self.frame, ["model", "level", "metric"]):
-            cells, values = spread(rows, ["perturbation", "rate"], "value", "unit")
+            cells, values = spread(rows, self.condition_keys[1:], "value", "unit")
             if len(cells) < 2:
                 continue
             first, second = np.array(list(combinations(range(len(cells)), 2))).T
             names = {
-                f"{which}{suffix}": cells[column].to_numpy()[index]
+                which if column == "perturbation" else f"{which}_{column}": cells[column].to_numpy()[index]
                 for which, index in (("first", first), ("second", second))
-                for column, suffix in (("perturbation", ""), ("rate", "_rate"))
+                for column in cells
             }
-            found = describe(values[:, first] - values[:, second], labels["metric"] == _GROUPED)
+            found = describe(values[:, first] - values[:, second])
             verdict = np.select([found["ci_low"] > 0, found["ci_high"] < 0], ["first", "second"], "unclear")
             parts.append(pd.DataFrame({"model": labels["model"], **names, **labels, **found, "verdict": verdict}))
         if not parts:
@@ -140,7 +157,7 @@ class Convergence(Disruption):
     def misleading(self) -> pd.DataFrame:
         """Cases where one metric alone would mislead: it is clear, and more than half of all say the opposite."""
         summary = self.summary()
-        keys = [summary[name] for name in ("model", "first", "first_rate", "second", "second_rate")]
+        keys = [summary[name] for name in summary if name.startswith(("model", "first", "second"))]
         votes = {side: (summary["verdict"] == side).groupby(keys, dropna=False) for side in ("first", "second")}
         against = np.where(
             summary["verdict"] == "first", votes["second"].transform("sum"), votes["first"].transform("sum")
@@ -155,7 +172,7 @@ class Convergence(Disruption):
         rows = []
         for labels, own in split(self.frame, ["model"]):
             means = (
-                own.groupby(["metric", "perturbation", "rate"], dropna=False, sort=False)["value"]
+                own.groupby(["metric", *self.condition_keys[1:]], dropna=False, sort=False)["value"]
                 .mean()
                 .unstack(0, sort=False)
             )
@@ -181,7 +198,7 @@ class AcrossModels(Disruption):
             for condition, rows in split(self.frames[name], CONDITION) if len(self.frames.get(name, ())) else ():
                 cells, values = spread(rows, ["layer"], metric, unit)
                 depth = (cells["layer"] + 1) / len(cells)
-                parts.append(cells.assign(**condition, depth=depth, metric=metric, **describe(values, unit == "group")))
+                parts.append(cells.assign(**condition, depth=depth, metric=metric, **describe(values)))
         return stacked(parts)
 
     def consistency(self) -> pd.DataFrame:

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from perturbprop.errors import InputError, check_choice
+from perturbprop.inputs.formulas import guarded
 
 TABLE_FORMATS = (".csv", ".parquet", ".jsonl")
 
@@ -63,9 +64,7 @@ def save_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
 def _inert(cell: object) -> object:
     if isinstance(cell, np.ndarray | list):
         return json.dumps(cell.tolist() if isinstance(cell, np.ndarray) else cell, ensure_ascii=False)
-    if isinstance(cell, str) and (cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))):
-        return f"'{cell}"
-    return cell
+    return guarded(cell) if isinstance(cell, str) else cell
 
 
 def save_figure(figure: Any, path: str | os.PathLike[str], width: int | None = None) -> None:

@@ -33,14 +33,14 @@ class HeadScores(Table):
                     mean=frame[score],
                     ci_low=frame[f"{score}_low"],
                     ci_high=frame[f"{score}_high"],
-                    rank=frame.groupby("model")[score].rank(method="min", ascending=False).astype(int),
+                    rank=frame.groupby("model")[score].rank(method="min", ascending=False).astype("Int64"),
                 )
                 for score in SCORES
             ]
         )
 
     def highlights(self) -> pd.DataFrame:
-        return self.summary().sort_values(["metric", "rank"]).groupby(["model", "metric"]).head(5)
+        return self.summary().dropna(subset="rank").sort_values(["metric", "rank"]).groupby(["model", "metric"]).head(5)
 
     def matrix(self, score: str) -> Float[np.ndarray, "layer head"]:
         check_choice("score", score, SCORES)
@@ -63,11 +63,12 @@ class HeadRelation(Table):
     correlations: pd.DataFrame
 
     def summary(self) -> pd.DataFrame:
-        """Spearman correlations over heads, `overall` and `within_layer`, with intervals that resample passages.
+        """Spearman correlations over heads, `overall` and `within_layer`, with their intervals.
 
-        `p_value` permutes heads within their layers, and so belongs to the within-layer rows.
+        `ci_low`, `ci_high` and `p_value` allow for chance among both heads and passages, and so say whether a score
+        is related to the response. `passage_low` and `passage_high` say what other passages would give these heads.
         """
-        keys = self.frame[[*CONDITION, "response"]].drop_duplicates()
+        keys = self.frame[[*self.condition_keys, "response"]].drop_duplicates()
         return self.correlations.merge(keys)
 
     def plot(self) -> Figure:
@@ -89,18 +90,18 @@ def relate_heads(scores: HeadScores, *responses: Any) -> HeadRelation:
         correlations.append(_correlations(heads, values).assign(**labels))
     if not frames:
         raise InputError("These results have no per-head response: patch with component='head', not by position.")
-    first = [*CONDITION, "response"]
+    first = [*CONDITION, "seed", "response"]
     return HeadRelation(stacked(frames, first), scores.info, stacked(correlations, first))
 
 
 def _responses(result: Any) -> Iterator[tuple[dict[str, Any], pd.DataFrame, Float[np.ndarray, "sample head"]]]:
     result = result.attention if isinstance(result, Comparison) else result
     if isinstance(result, Attention):
-        for labels, rows in split(result.frame, CONDITION):
+        for labels, rows in split(result.frame, result.condition_keys):
             yield {**labels, "response": "entropy_delta"}, *spread(rows, _HEAD, "entropy_delta")
     elif isinstance(result, Patching):
         whole_heads = result.frame[(result.frame["component"] == "head") & result.frame["position"].isna()]
-        for labels, rows in split(whole_heads, [*CONDITION, "metric"]):
+        for labels, rows in split(whole_heads, [*result.condition_keys, "metric"]):
             ratios, metric = Ratios(rows, _HEAD), labels.pop("metric")
             yield {**labels, "response": f"{metric}_recovery"}, ratios.cells, ratios.effects / ratios.divisor
     else:
@@ -108,25 +109,22 @@ def _responses(result: Any) -> Iterator[tuple[dict[str, Any], pd.DataFrame, Floa
 
 
 def _correlations(heads: pd.DataFrame, values: Float[np.ndarray, "sample head"]) -> pd.DataFrame:
-    layers, scores = heads["layer"].to_numpy(), heads[list(SCORES)].to_numpy().T
-    scopes = {"overall": None, "within_layer": layers}
-    ranks = [stats.centred_ranks(scores, strata) for strata in scopes.values()]
-
-    def correlate(means: Float[np.ndarray, "*resample head"]) -> Float[np.ndarray, "*resample eight"]:
-        both = zip(scopes.values(), ranks, strict=True)
-        return np.concatenate([stats.centred_ranks(means, strata) @ known.T for strata, known in both], axis=-1)
-
-    with stats.quiet():
-        means = np.nanmean(values, 0)
-    low, high = stats.bootstrap(values, correlate)
-    return pd.DataFrame(
-        {
-            "score": SCORES * 2,
-            "scope": np.repeat(list(scopes), len(SCORES)),
-            "spearman": correlate(means),
-            "ci_low": low,
-            "ci_high": high,
-            "p_value": [np.nan] * len(SCORES) + [stats.stratified_p_value(score, means, layers) for score in scores],
-            "n": int((~np.isnan(values)).any(1).sum()),
-        }
+    """Over the heads that have a response. A score that any of them lacks has no correlation."""
+    passages, measured = int((~np.isnan(values)).any(1).sum()), ~np.isnan(values).all(0)
+    if measured.any():
+        heads, values = heads[measured], values[:, measured]
+    layers, scores = heads["layer"].to_numpy(), heads[list(SCORES)].to_numpy(float).T
+    parts = [
+        pd.DataFrame({"score": SCORES, "scope": scope, **stats.correlation_of_means(scores, values, strata)._asdict()})
+        for scope, strata in (("overall", 0 * layers), ("within_layer", layers))
+    ]
+    found = pd.concat(parts, ignore_index=True)
+    reason = np.select(
+        [found["spearman"].isna(), found["ci_low"].isna()],
+        [
+            "the score or the response is missing or constant",
+            f"an interval needs {stats.FEWEST_FOR_CORRELATION} passages",
+        ],
+        "",
     )
+    return found.assign(n=passages, reason=reason)

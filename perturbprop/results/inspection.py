@@ -50,7 +50,7 @@ class HeadInspection(Table):
 
         scores = [
             [row.metric.replace("_", "-"), f"{row.mean:.3f}", f"{row.rank} of {self.info['heads']}"]
-            for row in self.scores.itertuples()
+            for row in self.scores.dropna(subset="mean").itertuples()
         ]
         promoted = [
             [

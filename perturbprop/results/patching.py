@@ -10,11 +10,10 @@ from plotly.graph_objects import Figure
 from perturbprop.errors import InputError
 from perturbprop.maths import stats
 from perturbprop.results.figures import curves, heatmaps
-from perturbprop.results.table import CONDITION, Table, largest_first, significance, split, spread, stacked
+from perturbprop.results.table import Table, largest_first, significance, split, spread, stacked
 
 DIRECTIONS = ("clean_to_perturbed", "perturbed_to_clean")
 CELL = ["component", "layer", "head", "position"]
-_SWEEP = [*CONDITION, "metric"]
 
 
 def effects(rows: pd.DataFrame, column: str = "patched") -> pd.Series:
@@ -29,30 +28,41 @@ class Ratios:
     def __init__(self, rows: pd.DataFrame, cells: Sequence[str]) -> None:
         rows = rows.assign(effect=effects(rows), gap=rows["perturbed"] - rows["clean"])
         self.cells, self.effects = spread(rows, cells, "effect")
-        self.gaps = np.where(np.isnan(self.effects), np.nan, spread(rows, cells, "gap")[1])
+        self.gaps = spread(rows.assign(gap=rows["gap"].where(rows["effect"].notna())), cells, "gap")[1]
         self.n = (~np.isnan(self.effects)).sum(0)
+        noise = rows["noise"].mean()
         with stats.quiet():
-            self.effect, gap = np.nanmean(self.effects, 0), np.nanmean(self.gaps, 0)
-        low, high = stats.t_interval(self.gaps)
+            self.effect, self.gap = np.nanmean(self.effects, 0), np.nanmean(self.gaps, 0)
+        gaps = rows.groupby("sample")["gap"].mean().dropna().to_numpy()
+        whole = _undividable(gaps, noise)
+        # A cell that only some pairs have is divided by their gap, which must then stand for the sweep's.
+        apart = (self.gap * np.sign(gaps.sum()) <= noise) & (self.n > 0)
+        unscored = rows.groupby(list(cells), dropna=False)["reason"].first() if "reason" in rows else ""
         self.reason = np.select(
-            [self.n == 0, np.abs(gap) <= rows["noise"].mean(), (self.n >= 8) & (low <= 0) & (high >= 0)],
-            [
-                "no pair has a position to score",
-                "the clean-to-perturbed gap is near the engine's error",
-                "the clean-to-perturbed gap is not distinguishable from zero",
-            ],
+            [self.n == 0, np.full(len(self.n), bool(whole)), apart],
+            [np.asarray(unscored, str), whole, "the pairs that have this cell lack the others' gap"],
             "",
         )
-        self.gap, self.divisor = gap, np.where(self.reason == "", gap, np.nan)
+        self.divisor = np.where(self.reason == "", self.gap, np.nan)
         self.recovery = self.effect / self.divisor
 
     def columns(self) -> dict[str, np.ndarray]:
-        # To first order a ratio of means is the mean of these terms. Unlike a resampled ratio, they never
-        # divide by a gap near zero.
-        terms = self.recovery + (self.effects - self.recovery * self.gaps) / self.divisor
-        low, high = stats.mean_interval(terms)
+        low, high = np.where(np.isnan(self.recovery), np.nan, stats.ratio_interval(self.effects, self.gaps))
+        unbounded = ~np.isnan(self.recovery) & np.isnan(low)
         named = {"recovery": self.recovery, "ci_low": low, "ci_high": high, "effect": self.effect, "gap": self.gap}
-        return {**named, "n": self.n, "reason": self.reason}
+        reason = np.where(unbounded, "no interval: too few pairs for how much their gaps vary", self.reason)
+        return {**named, "n": self.n, "reason": reason}
+
+
+def _undividable(gaps: Float[np.ndarray, " pair"], noise: float) -> str:
+    """Why a sweep's mean gap cannot be divided by, or "" if it can."""
+    if not len(gaps) or abs(gaps.mean()) <= noise:
+        return "the clean-to-perturbed gap is near the engine's error"
+    (low,), (high,) = stats.mean_interval(gaps[:, None])
+    # Gaps of one sign, as the KL's always are, have a mean of that sign however skewed they are.
+    if len(gaps) >= 8 and low <= 0 <= high and gaps.min() < -noise and gaps.max() > noise:
+        return "the clean-to-perturbed gap is not distinguishable from zero"
+    return ""
 
 
 class Patching(Table):
@@ -61,11 +71,11 @@ class Patching(Table):
     def summary(self) -> pd.DataFrame:
         """Recovery, a ratio of means, per cell. Where the gap is too small it is missing, and `reason` says why."""
         parts = []
-        for labels, rows in split(self.frame, _SWEEP):
+        for labels, rows in split(self.frame, [*self.condition_keys, "metric"]):
             ratios = Ratios(rows, CELL)
             exact = rows.groupby(CELL, dropna=False)["exact"].all().to_numpy()
             parts.append(ratios.cells.assign(**labels, **ratios.columns(), exact=exact, **significance(ratios.effects)))
-        return stacked(parts, [*CONDITION, *CELL, "metric"])
+        return stacked(parts, [*self.condition_keys, *CELL, "metric"])
 
     def highlights(self) -> pd.DataFrame:
         rows = largest_first(largest_first(self.summary(), "effect"), "recovery")
@@ -76,7 +86,7 @@ class Patching(Table):
         if "screened" not in self.frame:
             raise InputError("Only a screened sweep has both estimates and exact values: use method='screened'.")
         found = []
-        for labels, rows in split(self.frame[self.frame["exact"]], _SWEEP):
+        for labels, rows in split(self.frame[self.frame["exact"]], [*self.condition_keys, "metric"]):
             both = rows.assign(true=effects(rows), guess=effects(rows, "estimate"))
             means = both.groupby(["screened", *CELL], dropna=False)[["true", "guess"]].mean().reset_index()
             for name, own in [("all", means), *means.groupby("screened")]:
@@ -106,16 +116,22 @@ def _p_values(observed: Float[np.ndarray, " k"], null: Float[np.ndarray, "draw k
     return np.where(np.isnan(observed), np.nan, np.minimum(1, 2 * (tails + 1) / (len(null) + 1)))
 
 
+def _central(null: Float[np.ndarray, "draw k"]) -> stats.Interval:
+    """The band outside which `_p_values` gives 0.05 or less. Under 39 draws there is none."""
+    rank, ordered = (len(null) + 1) // 40, np.sort(null, axis=0)
+    return (ordered[rank - 1], ordered[-rank]) if rank else (ordered[0] * np.nan, ordered[0] * np.nan)
+
+
 class CausalTest(Table):
     """One row per sample, set and size. `draw` 0 is the top heads; later draws are the layer-matched sets."""
 
     def summary(self) -> pd.DataFrame:
         """The curve, the central 95% of the random sets, and two-sided p-values: at each k, and for the whole curve."""
         parts = []
-        for labels, rows in split(self.frame, _SWEEP):
+        for labels, rows in split(self.frame, [*self.condition_keys, "metric"]):
             top = Ratios(rows[rows["draw"] == 0], ["k"])
             null = Ratios(rows[rows["draw"] > 0], ["draw", "k"]).effect.reshape(-1, len(top.cells))
-            low, high = np.percentile(null / top.divisor, [2.5, 97.5], axis=0)
+            low, high = _central(null / top.divisor)
             tests = {
                 "null_mean": null.mean(0) / top.divisor,
                 "null_low": low,
@@ -123,8 +139,11 @@ class CausalTest(Table):
                 "p_value": _p_values(top.effect, null),
                 "curve_p_value": _p_values(top.effect.sum(keepdims=True), null.sum(1, keepdims=True))[0],
             }
-            parts.append(top.cells.assign(**labels, **top.columns(), **tests))
-        return stacked(parts, _SWEEP)
+            columns = top.columns()
+            if np.isnan(low).all():
+                columns["reason"] = np.where(top.reason == "", "a 95% band needs n_random of 39", top.reason)
+            parts.append(top.cells.assign(**labels, **columns, **tests))
+        return stacked(parts, [*self.condition_keys, "metric"])
 
     @property
     def p_value(self) -> float:

@@ -17,6 +17,12 @@ from perturbprop.maths import stats
 from perturbprop.results.files import save_table
 
 CONDITION = ["model", "perturbation", "rate"]
+POOLED = "pooled seeds"  # a key of `info`: the seeds are repeats of one condition, as in a study
+
+
+def condition_keys(frame: pd.DataFrame, info: Mapping[str, Any]) -> list[str]:
+    """The columns that tell conditions apart. Unless seeds are pooled, each is a condition of its own."""
+    return [*CONDITION, "seed"] if "seed" in frame and not info.get(POOLED) else CONDITION
 
 
 def split(frame: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
@@ -35,17 +41,23 @@ def matching(frame: pd.DataFrame, wanted: Mapping[str, Any]) -> pd.DataFrame:
 def spread(
     frame: pd.DataFrame, cells: Sequence[str], column: str, unit: str = "sample"
 ) -> tuple[pd.DataFrame, Float[np.ndarray, "unit cell"]]:
-    """The distinct cells, sorted, and a matrix of one column's values. Absent rows are NaN."""
+    """The distinct cells, sorted, and a matrix of one column's values.
+
+    Absent rows are NaN. The rows that a unit has for one cell, one for each seed, are averaged.
+    """
     index = frame.groupby(list(cells), dropna=False).ngroup().to_numpy() if cells else np.zeros(len(frame), int)
     units, first = pd.factorize(frame[unit], sort=True)[0], np.unique(index, return_index=True)[1]
-    values = np.full((units.max() + 1, len(first)), np.nan)
-    values[units, index] = frame[column].to_numpy(float)
+    numbers, shape = frame[column].to_numpy(float), (units.max() + 1, len(first))
+    places, present = np.ravel_multi_index((units, index), shape), ~np.isnan(numbers)
+    sums, counts = (np.bincount(places, part, np.prod(shape)) for part in (np.where(present, numbers, 0), present))
+    with stats.quiet():
+        values = (sums / counts).reshape(shape)
     return frame[list(cells)].iloc[first].reset_index(drop=True), values
 
 
-def describe(values: Float[np.ndarray, "unit cell"], groups: bool = False) -> dict[str, np.ndarray]:
-    """Each cell's mean with its 95% interval. `groups` are few, and get Student intervals."""
-    low, high = stats.t_interval(values) if groups else stats.mean_interval(values)
+def describe(values: Float[np.ndarray, "unit cell"]) -> dict[str, np.ndarray]:
+    """Each cell's mean with its 95% interval."""
+    low, high = stats.mean_interval(values)
     with stats.quiet():
         mean, median = np.nanmean(values, 0), np.nanmedian(values, 0)
     return {"mean": mean, "ci_low": low, "ci_high": high, "median": median, "n": (~np.isnan(values)).sum(0)}
@@ -58,7 +70,7 @@ def significance(values: Float[np.ndarray, "unit cell"]) -> dict[str, np.ndarray
     return {"p_value": p_values, "q_value": q_values, "significant": q_values <= 0.05}
 
 
-def stacked(parts: Sequence[pd.DataFrame], first: Sequence[str] = CONDITION) -> pd.DataFrame:
+def stacked(parts: Sequence[pd.DataFrame], first: Sequence[str] = (*CONDITION, "seed")) -> pd.DataFrame:
     """The parts as one table, with the columns `first` in front."""
     frame = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
     return frame[[*(name for name in first if name in frame), *(name for name in frame if name not in first)]]
@@ -120,6 +132,10 @@ class Table(Result):
     def to_frame(self) -> pd.DataFrame:
         return self.frame.copy()
 
+    @property
+    def condition_keys(self) -> list[str]:
+        return condition_keys(self.frame, self.info)
+
     def select(self, **wanted: Any) -> Self:
         """The rows whose columns hold these values, as in `select(perturbation="typo", rate=[0.3, 0.5])`."""
         for name in wanted:
@@ -144,15 +160,15 @@ class Measurements(Table):
         for name in metrics:
             check_choice("metric", name, list(self.frame.select_dtypes("number")))
         parts = []
-        for condition, rows in split(self.frame, CONDITION):
+        for condition, rows in split(self.frame, self.condition_keys):
             for name in metrics or self.headline:
                 cells, values = spread(rows, self.cells, name, self.unit)
                 tests = significance(values) if self.tested and name.endswith("_delta") else {}
-                parts.append(cells.assign(**condition, metric=name, **describe(values, self.unit == "group"), **tests))
+                parts.append(cells.assign(**condition, metric=name, **describe(values), **tests))
         return stacked(parts)
 
     def _has(self, metric: str) -> bool:
-        return bool(self.frame[metric].notna().any())
+        return metric in self.frame and bool(self.frame[metric].notna().any())
 
 
 def largest_first(summary: pd.DataFrame, column: str) -> pd.DataFrame:

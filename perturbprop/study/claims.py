@@ -36,7 +36,7 @@ class Estimate(NamedTuple):
     def of(cls, values: pd.Series) -> "Estimate":
         if values.dropna().empty:
             return cls()
-        found = describe(values.dropna().to_numpy(float)[:, None], groups=values.index.name == "group")
+        found = describe(values.dropna().to_numpy(float)[:, None])
         return cls(*(found[name][0] for name in ("mean", "ci_low", "ci_high", "n")))
 
     def moved(self, scale: float, shift: float = 0) -> "Estimate":

@@ -93,16 +93,18 @@ def test_invariants(model, texts, search, protocol):
         )
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
 @pytest.mark.parametrize("objective", ["nll", "untouched"])
-def test_fast_search_shortlists_by_own_surprisal_too_where_that_counts(model, texts, objective):
-    hf, ordinary = tiny("gpt2")[1], torch.tensor(model.vocabulary.ordinary)
+def test_fast_search_shortlists_by_own_surprisal_too_where_that_counts(texts, objective, kind):
+    model, hf = pp.load_model(tiny(kind)[0]), tiny(kind)[1]
+    ordinary, embedded = torch.tensor(model.vocabulary.ordinary), hf.get_input_embeddings()(torch.arange(2200))
     pair = pp.hotflip(model, texts[:1], 0.5, candidates=1, search="fast", max_tokens=20, objective=objective)[0][0]
     tokens, chosen, differs = pair.clean_tokens.clone(), {step["position"] for step in pair.steps}, []
     counted = torch.tensor([objective == "nll" or t not in chosen for t in range(1, len(tokens))])
     for step in pair.steps:
         position = step["position"]
         allowed = ordinary[ordinary != tokens[position]]
-        later = hf.transformer.wte.weight.detach() @ oracle.embedding_gradient(hf, tokens, position, counted)
+        later = embedded.detach() @ oracle.embedding_gradient(hf, tokens, position, counted)
         whole = later * counted.sum() - oracle.logits(hf, tokens)[position - 1] * counted[position - 1]
         assert step["new_token"] == allowed[whole[allowed].argmax()]
         differs.append(step["new_token"] != allowed[later[allowed].argmax()])

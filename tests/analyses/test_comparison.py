@@ -24,7 +24,7 @@ def check_against_oracle(model, hf, pairs, tolerance, steps=5):
         )
         rows = pair.alignment.tolist()
         first = next(i for i, (a, b) in enumerate(zip(*pair.tokens, strict=False)) if a != b)
-        old, new = np.array([r for r in rows if min(r) >= max(1, first)] if aligned else rows[:-1]).T
+        old, new = np.array([r for r in rows if max(r) >= max(1, first)] if aligned else rows[:-1]).T
         losses = (
             oracle.surprisals(old_logits, pair.clean_tokens),
             oracle.surprisals(new_logits, pair.perturbed_tokens),
@@ -53,8 +53,9 @@ def check_against_oracle(model, hf, pairs, tolerance, steps=5):
             ckas = [oracle.cka(x[old], y[new], aligned) for x, y in zip(old_states, states, strict=True)]
             np.testing.assert_allclose(geometry[column], ckas, atol=tolerance)
         keep = old_states[0][old].var(0).argsort(descending=True)[5:]
-        cosines = torch.cosine_similarity(old_states[0][old][:, keep], new_states[0][new][:, keep])
-        assert geometry["cosine"][0] == pytest.approx(float(cosines.mean()), abs=tolerance)
+        for column, states in (("cosine", new_states), ("cosine_floor", far_states)):
+            cosines = torch.cosine_similarity(old_states[0][old][:, keep], states[0][new][:, keep])
+            assert geometry[column][0] == pytest.approx(float(cosines.mean()), abs=tolerance)
 
         attention = result.attention.select(sample=pair.sample).frame
         for side, (column, patterns, queries) in enumerate(
@@ -128,7 +129,7 @@ def test_ragged_batches_and_shared_clean_passes_give_the_results_of_single_passa
 def test_awkward_passages_never_make_a_mean_missing(model, texts):
     with pytest.warns(UserWarning, match="1 of 7"):
         pairs = pp.perturb(
-            model, ["", "a", "😀 привет", "<|endoftext|>", texts[0], texts[0], texts[1]], "char", 0.1, max_tokens=40
+            model, ["", "a", "😀 привет", "<|endoftext|> so", texts[0], texts[0], texts[1]], "char", 0.1, max_tokens=40
         )
     result = pp.compare(model, pairs, generate=2)
     assert result.summary()["mean"].notna().all()
@@ -161,16 +162,47 @@ def test_propagation_map_is_flat_before_the_edit(model):
     assert frame["change"][:3].abs().max() < 1e-6 < frame["change"][3:].min()
 
 
+def test_paired_conclusions_need_the_same_texts(model, texts):
+    def compared(others, length):
+        conditions = [(texts[:2], "typo", 12), (others, "token", length)]
+        return pp.compare(model, [pp.perturb(model, t, k, max_tokens=n) for t, k, n in conditions], generate=0)
+
+    assert len(compared(texts[:2], 9).convergence.summary())
+    unrelated = compared(texts[2:4], 12)
+    assert unrelated.summary()["mean"].notna().any()
+    for conclusion in (lambda: unrelated.convergence, unrelated.signatures.separability):
+        with pytest.raises(pp.InputError, match="different texts"):
+            conclusion()
+
+
+def test_two_seeds_or_two_named_sets_are_two_conditions(model, texts):
+    seeds = [pp.perturb(model, texts[:3], "typo", 0.2, seed, max_tokens=20) for seed in (0, 1)]
+    result = pp.compare(model, seeds, generate=0)
+    alone = [pp.compare(model, pairs, generate=0).behavior.frame["kl"].mean() for pairs in seeds]
+    assert result.behavior.summary("kl").set_index("seed")["mean"].to_dict() == pytest.approx(dict(enumerate(alone)))
+    row = result.convergence.summary().set_index("metric").loc["kl"]
+    assert [row["first_seed"], row["second_seed"], row["mean"]] == pytest.approx([0, 1, alone[0] - alone[1]], abs=1e-5)
+    assert {"typo seed 0", "typo seed 1"} <= {trace.name for trace in result.behavior.plot().data}
+    pooled = type(result)(result.frames, {"pooled seeds": True}).behavior.summary("kl").iloc[0]
+    assert [pooled["mean"], pooled["n"]] == pytest.approx([np.mean(alone), 3], abs=1e-5)
+    assert pp.patch(model, seeds[1][:1], layers=0).frame["seed"].eq(1).all()
+    own = [pp.Pairs.from_texts(model, "the cat sat", f"the {word} sat", name=word) for word in ("dog", "kat")]
+    assert pp.compare(model, own, generate=0).behavior.summary("kl")["perturbation"].tolist() == ["dog", "kat"]
+
+
 @pytest.mark.parametrize("kind", FUSED)
 def test_cache_matches_transformer_lens(texts, kind):
     bridge = tiny(kind)[0]
     pair = pp.perturb(bridge, texts[0], "typo", max_tokens=12)[0]
     for cache, tokens in zip(pp.cache(bridge, pair), pair.tokens, strict=True):
         _, expected = bridge.run_with_cache(tokens[None].to(DEVICE))
-        assert len(cache) >= 28
+        assert cache.keys() == expected.keys()
+        torch.testing.assert_close(cache.decompose_resid().sum(0), cache["resid_post", -1], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(*(c.logit_attrs(c.decompose_resid(), torch.tensor([7])) for c in (cache, expected)))
         for name in cache:
             torch.testing.assert_close(cache[name], expected[name], atol=1e-4, rtol=1e-4, msg=name)
     clean, _ = pp.cache(bridge, pair, names=["pattern", "post"])
-    assert (len(clean), clean["pattern", 1].shape) == (6, (1, 4, len(pair.clean_tokens), len(pair.clean_tokens)))
+    assert clean["pattern", 1].shape == (1, 4, len(pair.clean_tokens), len(pair.clean_tokens))
+    assert ("blocks.2.mlp.hook_post" in clean, "hook_embed" in clean) == (True, False)
     with pytest.raises(pp.InputError, match="no activation 'patern'"):
         pp.cache(bridge, pair, names="patern")

@@ -11,6 +11,7 @@ from tests import oracle
 from tests.models import DEVICE, FUSED, boot, pretrained, tiny, tiny_hf
 
 COMPONENTS = ["head", "attention", "mlp", "residual"]
+METHODS = ["exact", "attribution", "screened"]
 ENGINES = [
     *((kind, "fused") for kind in FUSED),
     ("gpt2", "hooks"),
@@ -116,7 +117,7 @@ def test_indirect_object_circuit(gpt2):
     np.testing.assert_allclose(result.select(sample=0).frame["patched"], theirs.flatten().cpu(), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("method", ["exact", "attribution", "screened"])
+@pytest.mark.parametrize("method", METHODS)
 def test_a_pair_with_itself_changes_nothing_and_has_no_recovery(model, texts, method):
     result = pp.patch(
         model,
@@ -174,8 +175,46 @@ def test_ablation(model, texts, ablation):
     np.testing.assert_allclose(frame["patched"], truth, atol=1e-4)
 
 
+@pytest.mark.parametrize("positions", ["all", "edited"])
+@pytest.mark.parametrize("into", [0, 1])
+def test_an_ablation_reaches_the_tokens_that_are_not_aligned(model, into, positions):
+    pairs = pp.Pairs.from_texts(model, "the very old river ran to the sea", "the rivqzxer ran to the sea")
+    pair, direction = pairs[0], ["perturbed_to_clean", "clean_to_perturbed"][into]
+    spared = pair.alignment[pair.untouched, into].tolist() if positions == "edited" else []
+    rows = torch.tensor([[0, p] for p in range(len(pair.tokens[into])) if p not in spared])
+    assert not set(rows[:, 1].tolist()) <= set(pair.alignment[:, into].tolist())
+    options = {"component": "mlp", "layers": 0, "ablation": "zero", "positions": positions, "direction": direction}
+    truth = expected(tiny("gpt2")[1], pair, "logit_diff", [("mlp", 0, None)], rows if into else rows.flip(1), into, 0)
+    assert pp.patch(model, pairs, pp.LogitDiff(7, 9), **options).frame["patched"][0] == pytest.approx(truth, abs=1e-4)
+
+
+def test_a_position_counted_from_the_end_is_one_cell(model):
+    pairs = pp.Pairs.from_texts(model, ["the cat sat on", "a very old cat sat on"], ["the dog sat on", "a dog sat on"])
+    summary = pp.patch(model, pairs, component="residual", positions=[-1], by_position=True).summary()
+    whole = pp.patch(model, pairs, component="residual", positions=[-1]).summary()
+    assert summary[["position", "n"]].to_numpy().tolist() == [[-1, 2]] * 3
+    assert summary["recovery"].tolist() == pytest.approx(whole["recovery"].tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("by_position", [False, True])
+def test_screening_patches_whole_layers_exactly(model, texts, by_position):
+    pairs, options = pp.perturb(model, texts[:2], "token", max_tokens=8), {"by_position": by_position, "top": 1}
+    exact, screened = (pp.patch(model, pairs, component=COMPONENTS, method=m, **options).frame for m in METHODS[::2])
+    layers = exact["component"] != "head"
+    np.testing.assert_allclose(screened["patched"][layers], exact["patched"][layers], atol=1e-5)
+    assert (screened["estimate"] - exact["patched"])[layers].abs().max() > 0.05
+
+
+@pytest.mark.hub
+def test_screening_finds_the_first_mlp_on_indirect_objects(gpt2):
+    data = pp.load_pairs(Path(__file__).parents[2] / "data" / "ioi.csv")
+    pairs, metric = pp.Pairs.from_texts(gpt2, data["clean"], data["perturbed"]), pp.LogitDiff(*list(data.values())[2:])
+    result = pp.patch(gpt2, pairs, metric, component=["head", "mlp", "residual"], layers=0, method="screened", top=1)
+    assert result.summary()["recovery"][-2:].tolist() == pytest.approx([0.89, 1], abs=0.005)
+
+
 def test_the_last_position_is_patchable_for_logit_diff_without_changing_other_metrics(model):
-    pairs = pp.Pairs.from_tokens(model, [[3, 4, 5, 6]], [[3, 40, 5, 6, 7, 8]])
+    pairs = pp.Pairs.from_texts(model, "the old man and the", "the new man and the sea was")
     both = pp.patch(model, pairs, ["kl", pp.LogitDiff([7], [9])], component="residual", layers=2)
     assert both.summary()["recovery"].tolist() == pytest.approx([1, 1], abs=1e-4)
 

@@ -5,7 +5,7 @@ import torch
 import perturbprop as pp
 from perturbprop.engine import differences, movement
 from perturbprop.engine.fused import FusedEngine
-from tests.models import FUSED, boot, tiny, tiny_hf
+from tests.models import DEVICE, FUSED, boot, tiny, tiny_hf
 
 
 def errors(bridge, pairs, **options):
@@ -108,3 +108,16 @@ def test_induction_heads_that_lift_unlikely_tokens(gpt2):
     half, other = rng.choice(gpt2.vocabulary.ordinary, (2, 40)).tolist()
     pairs = pp.Pairs.from_tokens(gpt2, [[50256, *half, *half]], [[50256, *other, *half]])
     assert errors(gpt2, pairs, layers=[7, 9, 10]).max() < 5e-4
+
+
+def test_the_default_precision_switches_on_for_a_wide_model_and_holds_its_tolerance(texts, monkeypatch):
+    hf = tiny_hf("gpt2", hidden_size=256, num_attention_heads=8)
+    for weight in hf.parameters():
+        weight.data *= 1 if weight.ndim == 1 else 0.15
+    bridge = boot(hf)
+    pairs = pp.perturb(bridge, texts[:1], "token", max_tokens=40)
+    for faster in (False, True):
+        monkeypatch.setattr(differences, "bfloat16_is_faster", lambda faster=faster: faster)
+        default, full = (pp.patch(bridge, pairs, precision=precision) for precision in (None, "float32"))
+        assert ("bfloat16" in default.info["precision"]) == (faster and DEVICE == "cpu")
+        np.testing.assert_allclose(default.frame["patched"], full.frame["patched"], atol=5e-4, rtol=0)

@@ -92,13 +92,14 @@ def test_the_model_is_left_as_it_was_found(texts, monkeypatch, engine, interrupt
     bridge = boot(tiny_hf("gpt2"))
     expected = nll(bridge)[0]
     bridge.train()
+    bridge.original_model.train()
     bridge.blocks[0].eval()
     next(bridge.original_model.parameters()).requires_grad_(False)
 
     def state():
         modules = [
             (m.training, len(m._forward_hooks), len(m._backward_hooks), len(getattr(m, "fwd_hooks", ())))
-            for m in bridge.modules()
+            for m in [*bridge.modules(), *bridge.original_model.modules()]
         ]
         return (
             modules,

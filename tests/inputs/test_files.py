@@ -10,10 +10,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from perturbprop.errors import InputError
 from perturbprop.inputs import binary_files, files, limits
 from perturbprop.inputs.texts import load_pairs, load_texts
+from perturbprop.results.files import save_table
 
 TEXTS = ["The café’s “best”, at £3; really.", ' spaces and "quotes" ', "NA", "null", "007"]
 FRAME = pd.DataFrame({"id": range(5), "Text": TEXTS, "other": [text + "!" for text in TEXTS]})
@@ -209,3 +212,55 @@ def test_limits_on_unpacked_size(tmp_path, monkeypatch):
         assert path.stat().st_size < 10_000
         with pytest.raises(InputError, match="unpacked bytes"):
             load_texts(path)
+
+
+def test_a_data_row_is_never_taken_for_the_header(save):
+    path = save("a.csv", "question,type\nWhy?,text\nHow?,image\n")
+    with pytest.raises(InputError, match="columns 'question', 'type'"):
+        load_texts(path)
+    with pytest.raises(InputError, match="no column 'text'"):
+        load_texts(path, column="text")
+    assert load_texts(path, column="question") == ["Why?", "How?"]
+
+
+PROMPT = {"clean": "a b", "corrupt": "a c", "answers": [" x"], "wrong_answers": [" y"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "answers"),
+    [
+        ("a.csv", "clean,corrupted,label\na b,a c,52\n", []),
+        ("a.csv", ",clean,corrupted,corrupted_hard,correct_idx,incorrect_idx\n0,a b,a c,z,673,339\n", [673, 339]),
+        ("a.csv", "clean,corrupted,clean_answer_idx,corrupted_answer_idx\na b,a c,673.0,339\n", [673, 339]),
+        ("a.csv", "clean,corrupt,correct,incorrect\na b,a c,673,339\n", ["673", "339"]),
+        ("a.jsonl", '{"clean": "a b", "corrupt": "a c", "correct_id": 673, "incorrect_id": 339}', [673, 339]),
+        ("a.json", json.dumps({"seq_labels": ["A"], "word_idxs": {"end": 1}, "prompts": [PROMPT]}), [" x", " y"]),
+    ],
+)
+def test_pair_files_as_other_libraries_publish_them(save, name, content, answers):
+    expected = zip(("clean", "perturbed", "correct", "incorrect"), ["a b", "a c", *answers], strict=False)
+    assert load_pairs(save(name, content)) == {role: [value] for role, value in expected}
+
+
+def test_answer_columns_can_be_named_and_are_checked(save):
+    path = save("a.csv", "p,q,country_idx,other,bad_id\na,b,5,7,x\n")
+    found = load_pairs(path, clean="p", perturbed="q", correct="country_idx", incorrect="other")
+    assert (found["correct"], found["incorrect"]) == ([5], ["7"])
+    for column, message in (("bad_id", "'x', not a token id"), ("absent", "no column 'absent'")):
+        with pytest.raises(InputError, match=message):
+            load_pairs(path, clean="p", perturbed="q", correct=column)
+    with pytest.warns(UserWarning, match="exactly one answer"):
+        assert "correct" not in load_pairs([PROMPT | {"answers": ["1", "2"]}])
+
+
+@given(st.lists(st.text("'=+-@ \t\r\n\0,;\"aé", max_size=6), min_size=1, max_size=4))
+def test_exported_pairs_read_back_exactly_and_no_cell_can_run(tmp_path_factory, texts):
+    path = tmp_path_factory.getbasetemp() / "export.csv"
+    save_table(pd.DataFrame({"sample": 0, "clean_text": texts, "perturbed_text": texts, "aligned_clean": "[]"}), path)
+    assert load_pairs(path) == {"clean": texts, "perturbed": texts}
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        assert not [cell for row in csv.reader(file) for cell in row if cell.lstrip().startswith(tuple("=+-@"))]
+
+
+def test_apostrophes_in_other_files_are_text(save):
+    assert load_pairs(save("a.csv", "clean,perturbed\n'-1' is odd,'=' is too\n"))["clean"] == ["'-1' is odd"]

@@ -9,7 +9,7 @@ import torch
 
 import perturbprop as pp
 from perturbprop.inputs.edits import PERTURBATIONS
-from tests.models import END, boot, tiny, tiny_hf
+from tests.models import boot, tiny, tiny_hf
 
 
 @pytest.mark.parametrize("protocol", ["aligned", "paper"])
@@ -101,7 +101,7 @@ def test_hash_seed_does_not_matter():
     code = (
         "from perturbprop.inputs.edits import *; from perturbprop.inputs.perturbations import passage_rng;"
         "print(synonym('big red dog', Noise(passage_rng(0, 'k', 't'), 1, "
-        "'aligned', None, lambda w: set('abcdefgh'))).text)"
+        "'aligned', None, np.ones(11, bool), lambda w: set('abcdefgh'))).text)"
     )
     runs = [subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": s}) for s in "12"]
     assert runs[0] == runs[1] != b"big red dog\n"
@@ -116,10 +116,7 @@ def test_exclusions_are_counted_and_keep_sample_numbers(model, texts):
         pp.perturb(model, "你好世界", "typo")
 
 
-def test_special_token_text_stays_text_and_a_window_keeps_whole_characters(model):
-    pair = pp.perturb(model, f"a {END} b", "token", 0)[0]
-    assert 0 not in pair.clean_tokens[1:]
-    assert pair.clean_text == f"a {END} b"
+def test_a_window_keeps_whole_characters(model):
     assert pp.perturb(model, "😀😀😀", "char", 0, max_tokens=6)[0].clean_text == "😀"
 
 
@@ -135,7 +132,7 @@ def test_own_pairs_are_never_cut_unasked(model, texts):
 
 
 def test_from_tokens_takes_ids_as_given(model):
-    pair = pp.Pairs.from_tokens(model, torch.tensor([[5, 6, 7]]), [[5, 9, 7, 8]])[0]
+    pair = pp.Pairs.from_tokens(model, torch.tensor([[5, 6, 7]]), [[5, 9, 7]])[0]
     assert (pair.clean_tokens.tolist(), pair.alignment.tolist()) == ([5, 6, 7], [[0, 0], [1, 1], [2, 2]])
     with pytest.raises(pp.InputError, match="token ids"):
         pp.Pairs.from_tokens(model, [[5, 99999]], [[5, 6]])

@@ -5,27 +5,68 @@ import scipy.stats
 from perturbprop.maths import stats
 from perturbprop.maths.classifier import held_out_hits
 
+SIZES = [2, 4, 8, 16, 32, 64]
+
 
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
 
 
-def test_bootstrap_and_t_match_scipy(rng):
-    values = rng.exponential(size=(40, 3))
-    direct = scipy.stats.bootstrap((values,), np.mean, n_resamples=stats.RESAMPLES, method="percentile", rng=0)
-    np.testing.assert_allclose(stats.mean_interval(values), direct.confidence_interval)
-    test = scipy.stats.ttest_1samp(values[:8], 0)
-    np.testing.assert_allclose(stats.mean_interval(values[:8]), test.confidence_interval())
-    np.testing.assert_allclose(stats.t_test(values[:8]), test.pvalue)
+def missed(low, high, truth=0):
+    return np.mean((low > truth) | (high < truth))
 
 
-@pytest.mark.parametrize("n", [5, 40])
-def test_intervals_cover_and_skip_missing_values(rng, n):
-    values = rng.normal(size=(n, 1000))
-    values[0, ::2] = np.nan
-    low, high = stats.mean_interval(values)
-    assert 0.91 < np.mean((low < 0) & (high > 0)) < 0.98
+@pytest.mark.parametrize("n", [8, 40])
+def test_intervals_and_tests_match_scipy(rng, n):
+    values = rng.exponential(size=(n, 3))
+    test = scipy.stats.ttest_1samp(values, 0)
+    np.testing.assert_allclose(stats.mean_interval(values), test.confidence_interval())
+    np.testing.assert_allclose(stats.t_test(values), test.pvalue)
+    counts = np.array([0, 3, n])
+    expected = [scipy.stats.binomtest(count, n).proportion_ci() for count in counts]
+    np.testing.assert_allclose(np.transpose(stats.share_interval(counts, n)), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("n", SIZES)
+def test_means_miss_at_most_six_percent(rng, n):
+    values = rng.normal(size=(n + 1, 20_000))
+    values[0] = np.nan
+    assert 0.04 < missed(*stats.mean_interval(values)) <= 0.06
+
+
+@pytest.mark.parametrize("n", SIZES)
+@pytest.mark.parametrize("proportional", [False, True])
+def test_ratios_miss_at_most_seven_percent_and_agree_with_their_test(rng, n, proportional):
+    gaps = rng.lognormal(0, 0.6, (n, 20_000))
+    effects = 0.2 * gaps + 0.3 * rng.normal(size=gaps.shape) * (gaps if proportional else 1)
+    low, high = stats.ratio_interval(effects, gaps)
+    assert missed(low, high, 0.2) <= 0.07
+    bounded = ~np.isnan(low)
+    assert bounded.mean() > (0.95 if n >= 8 else 0.05)
+    assert (((low > 0) | (high < 0)) == (stats.t_test(effects) < 0.05))[bounded].all()
+    for end in (low, high):
+        np.testing.assert_allclose(stats.t_test(effects - end * gaps)[bounded], 0.05, rtol=1e-5)
+
+
+@pytest.mark.parametrize("n", SIZES[1:])
+@pytest.mark.parametrize("null", ["noise", "heads differ", "passages differ along the score"])
+def test_correlations_miss_at_most_seven_percent(rng, n, null):
+    layers, found = np.repeat(np.arange(6), 8), []
+    for trial in range(600):
+        scores, values = rng.normal(size=(1, 48)), rng.normal(size=(n, 48))
+        values += 3 * rng.normal(size=48) if null == "heads differ" else 0
+        values += 0.3 * rng.normal(size=(n, 1)) * scores if null.startswith("passages") else 0
+        found.append(stats.correlation_of_means(scores, values, layers * (trial % 2)))
+    _, low, high, p_value, passage_low, passage_high = np.concatenate(found, axis=1)
+    assert missed(low, high) <= 0.07
+    assert (((low > 0) | (high < 0)) == (p_value < 0.05)).all()
+    assert null == "heads differ" or missed(passage_low, passage_high) <= 0.07
+
+
+def test_a_correlation_of_few_passages_has_no_interval(rng):
+    found = stats.correlation_of_means(rng.normal(size=(1, 48)), rng.normal(size=(3, 48)), np.zeros(48, int))
+    assert np.isnan(found).ravel().tolist() == [False, *[True] * 5]
 
 
 def test_one_observation_has_no_interval():
@@ -43,8 +84,9 @@ def test_depth_alone_gives_an_overall_correlation_but_none_within_layers(rng):
     assert stats.spearman(x, y) > 0.85
     per_layer = [scipy.stats.spearmanr(x[layers == i], y[layers == i]).statistic for i in range(12)]
     assert stats.spearman(x, y, layers) == pytest.approx(np.mean(per_layer))
-    assert stats.stratified_p_value(x, y, layers) > 0.05
-    assert stats.stratified_p_value(x, x + rng.normal(size=144), layers) < 0.002
+    noise = rng.normal(size=(8, 144))
+    assert stats.correlation_of_means(x[None], y + noise, layers).p_value > 0.05
+    assert stats.correlation_of_means(x[None], x + y + noise, layers).p_value < 0.002
 
 
 def test_classifier_finds_real_classes_and_cannot_memorise(rng):

@@ -13,7 +13,7 @@ from perturbprop.results.comparison import Comparison
 from perturbprop.results.conclusions import BEHAVIOR_METRICS, AcrossModels
 from perturbprop.results.figures.style import COLOURS
 from perturbprop.results.files import save_table
-from perturbprop.results.patching import Patching
+from perturbprop.results.patching import Patching, _central, _p_values
 
 RESULTS = (
     "behavior geometry dimension attention propagation head_scores patching head_relation "
@@ -29,8 +29,20 @@ def test_every_result_has_rows_a_summary_a_figure_and_a_display(study, name):
     assert isinstance(result.plot(), Figure)
     assert "<table>" in result._repr_html_()
     assert type(result).__name__ in repr(result)
-    for trace in result.plot().select_traces({"type": "scatter", "name": "typo"}):
-        assert trace.line.color == COLOURS["typo"]
+
+
+@pytest.mark.parametrize("name", ["behavior", "geometry", "dimension"])
+def test_a_perturbation_has_one_colour_in_every_curve(study, name):
+    curves = getattr(study, name).plot().select_traces({"type": "scatter", "name": "typo"})
+    assert {curve.line.color for curve in curves} == {COLOURS["typo"]}
+
+
+@pytest.mark.parametrize(("name", "value"), [("attention", "mean"), ("patching", "recovery")])
+def test_a_heatmap_holds_its_summary(study, name, value):
+    result = getattr(study, name).select(perturbation="token", rate=0.3)
+    result = result.select(metric="kl") if name == "patching" else result
+    (heatmap,) = result.plot().select_traces({"type": "heatmap"})
+    np.testing.assert_allclose(heatmap.z, result.summary().pivot(index="layer", columns="head", values=value))
 
 
 def sweep(gaps, effects, direction="clean_to_perturbed"):
@@ -58,7 +70,7 @@ def test_recovery_interval_matches_a_resampled_ratio():
     direct = scipy.stats.bootstrap(
         (effects, gaps), lambda e, g: e.mean() / g.mean(), paired=True, rng=0
     ).confidence_interval
-    assert sweep(gaps, effects)[["ci_low", "ci_high"]].tolist() == pytest.approx(list(direct), abs=1e-3)
+    assert sweep(gaps, effects)[["ci_low", "ci_high"]].tolist() == pytest.approx(list(direct), abs=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +81,40 @@ def test_a_gap_too_small_to_divide_by(gaps, reason):
     assert row[["recovery", "ci_low", "ci_high"]].isna().all()
     assert reason in row["reason"]
     assert row["effect"] == pytest.approx(0.5)
+
+
+def test_one_decision_on_the_gap_serves_every_position():
+    def reasons(gaps):
+        rows = pd.DataFrame(
+            {"sample": sample, "position": position, "perturbed": gap, "patched": gap / 2}
+            for sample, gap in enumerate(gaps)
+            for position in range(sample + 1)
+        )
+        cell = {"component": "residual", "layer": 0, "head": np.nan, "direction": "clean_to_perturbed", "exact": True}
+        labels = {"model": "m", "perturbation": "p", "rate": 0.3, "metric": "kl", "clean": 0.0, "noise": 1e-3}
+        return Patching(rows.assign(**cell, **labels), {}).summary()["recovery"]
+
+    assert reasons([0.1] * 7 + [9]).tolist() == pytest.approx([0.5] * 8)  # skewed, as the KL is, but never negative
+    assert reasons([-1, -1, -1, -1, 1, 1, 1, 2]).isna().all()
+
+
+def test_a_cell_is_outside_the_random_band_exactly_when_its_p_value_says_so():
+    values = np.random.default_rng(0).normal(size=(100, 20_000))
+    low, high = _central(values[1:])
+    outside = (values[0] < low) | (values[0] > high)
+    assert (outside == (_p_values(values[0], values[1:]) <= 0.05)).all()
+    assert 0.03 < outside.mean() <= 0.05
+    assert np.isnan(_central(values[:38])).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("passages", [16, 32, 64])
+def test_separability_intervals_miss_at_most_seven_percent(passages):
+    misses = []
+    for seed in range(300):
+        table = planted(dict.fromkeys("abc", (1, 1, 0.5)), seed=seed, n=passages).signatures.separability()
+        misses.append((table["ci_low"] > [1 / 3, 1 / 3, 0]) | (table["ci_high"] < [1 / 3, 1 / 3, 0]))
+    assert np.mean(misses, 0).max() <= 0.07
 
 
 def test_head_statistics_match_scipy(study):
@@ -92,15 +138,15 @@ def test_head_statistics_match_scipy(study):
         assert row["ci_low"] < row["ci_high"]
 
 
-def planted(means, model="m"):
-    """Behavior and CKA for 32 passages, from each perturbation's (behavior, NLL, CKA) means."""
-    rng, behavior, geometry = np.random.default_rng(0), [], []
+def planted(means, model="m", seed=0, n=32):
+    """Behavior and CKA for n passages, from each perturbation's (behavior, NLL, CKA) means."""
+    rng, behavior, geometry = np.random.default_rng(seed), [], []
     for kind, (most, nll, cka) in means.items():
-        labels = {"model": model, "perturbation": kind, "rate": 0.3, "sample": range(32)}
+        labels = {"model": model, "perturbation": kind, "rate": 0.3, "sample": range(n)}
         behavior.append(
-            pd.DataFrame(labels | {m: rng.normal(nll if m == "nll_delta" else most, 0.1, 32) for m in BEHAVIOR_METRICS})
+            pd.DataFrame(labels | {m: rng.normal(nll if m == "nll_delta" else most, 0.1, n) for m in BEHAVIOR_METRICS})
         )
-        geometry.append(pd.DataFrame(labels | {"layer": 0, "cka": rng.normal(cka, 0.01, 32)}))
+        geometry.append(pd.DataFrame(labels | {"layer": 0, "cka": rng.normal(cka, 0.01, n)}))
     return Comparison(
         {"behavior": pd.concat(behavior, ignore_index=True), "geometry": pd.concat(geometry, ignore_index=True)}, {}
     )

@@ -77,16 +77,18 @@ def make_attacks(
     plans = []
     for sample, span in spans.items():
         ids, rng = span.ids[: spans.cut], passage_rng(seed, "hotflip", span.text)
-        count = Noise(rng, rate, protocol, model.vocabulary).count(len(ids))
+        clean = attacks.with_bos(ids)
+        editable = ~model.vocabulary.is_markup(clean)
+        count = Noise(rng, rate, protocol, model.vocabulary, editable).count(editable.sum())
         # Nothing is predicted from the last token, so its gradient is zero.
-        order = rng.permutation(len(ids) - (protocol == "aligned"))[:count] + attacks.bos
-        plans.append((sample, attacks.with_bos(ids), order.tolist(), rng))
+        free = np.flatnonzero(editable[: len(clean) - (protocol == "aligned")])
+        plans.append((sample, clean, len(clean) - len(ids), rng.permutation(free)[:count].tolist(), rng))
 
-    total = sum(len(positions) for _, _, positions, _ in plans)
+    total = sum(len(positions) for *_, positions, _ in plans)
     with model.session() as engine, progress_bar(total, "hotflip", progress, "step") as bar:
         engine.expect_heavy_use()
         strategy = replace(strategy, ordinary=strategy.ordinary.to(engine.device))
-        for sample, clean, positions, rng in plans:
+        for sample, clean, bos, positions, rng in plans:
             search, control, steps = Search(engine, torch.from_numpy(clean), positions, strategy), clean.copy(), []
             for index, position in enumerate(positions):
                 began, evaluated = time.perf_counter(), search.evaluated
@@ -97,7 +99,7 @@ def make_attacks(
                 random_token = rng.choice(ordinary[ordinary != clean[position]])
                 control[position] = random_token if step["accepted"] else clean[position]
                 bar.update()
-            attacks.add_tokens(sample, clean, np.array(search.tokens.tolist()))
+            attacks.add_tokens(sample, clean[bos:], np.array(search.tokens[bos:].tolist()))
             attacks.items[-1] = replace(attacks.items[-1], steps=tuple(steps))
-            controls.add_tokens(sample, clean, control)
-    return attacks.build(ATTACK, rate), controls.build(CONTROL, rate)
+            controls.add_tokens(sample, clean[bos:], control[bos:])
+    return attacks.build(ATTACK, rate, seed), controls.build(CONTROL, rate, seed)

@@ -42,6 +42,7 @@ class Search:
         self, engine: Engine, tokens: Int[Tensor, " pos"], positions: Sequence[int], strategy: Strategy
     ) -> None:
         self.engine, self.strategy, self.precision = engine, strategy, engine.precision
+        self.embedding = affine(engine.bridge.embed)[0]
         self.run = engine.run([tokens], engine.generate_names)[0]
         self.tokens, self.valid = self.run.tokens.clone(), len(tokens)
         # Entry t of the weights and the losses belongs to token t + 1.
@@ -52,16 +53,22 @@ class Search:
         self.loss = float(self.losses.sum())
         self.evaluated = 0  # token positions run for candidates: the cost, on any machine
 
-    def gradient(self, position: int) -> Float[Tensor, " d_model"]:
-        """Of the summed loss, with respect to the input embedding at `position`. Earlier tokens' losses have none."""
+    def gradient(self, position: int) -> Float[Tensor, " d_embedding"]:
+        """Of the summed loss, with respect to the row of the embedding matrix that `position` reads.
+
+        Earlier tokens' losses have none.
+        """
+        row = self.embedding[self.tokens[position]].float()
         if position == len(self.weights):
-            return torch.zeros(self.engine.d_model, device=self.engine.device)
+            return torch.zeros_like(row)
 
         def loss(rest: Run) -> list[Tensor]:
             return [(token_losses(rest) * self.weights[position:]).sum()]
 
-        _, (gradients,) = self.engine.gradients(self.tokens, [EMBEDDING], loss, self.run, position)
-        return gradients[EMBEDDING][0]
+        run, (gradients,) = self.engine.gradients(self.tokens, [EMBEDDING], loss, self.run, position)
+        # Gemma's embedding module multiplies each row by the root of the width. A row of zeros shows no scale.
+        scale = (run.activations[EMBEDDING][0].float().norm() / row.norm()).nan_to_num(1)
+        return gradients[EMBEDDING][0].float() * scale
 
     def own_losses(self, position: int) -> Float[Tensor, " vocab"]:
         """Every token's own loss at `position`, which the previous position's logits give without a run."""
@@ -71,7 +78,7 @@ class Search:
         return -logits.log_softmax(-1) * self.weights[position - 1]
 
     def shortlist(self, position: int, own_losses: Float[Tensor, " vocab"]) -> Candidates:
-        embedding = affine(self.engine.bridge.embed)[0]
+        embedding = self.embedding
         allowed = self.strategy.ordinary[self.strategy.ordinary != self.tokens[position]]
         scores = product(self.gradient(position)[None].to(embedding.dtype), embedding)[0, allowed].float()
         size = min(self.strategy.candidates, len(allowed))

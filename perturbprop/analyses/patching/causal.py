@@ -7,6 +7,7 @@ import numpy as np
 
 from perturbprop.analyses.patching.sweep import Sweep, select_cells
 from perturbprop.analyses.patching.trial import Cell
+from perturbprop.engine.architecture import layers_with
 from perturbprop.engine.model import as_model
 from perturbprop.errors import InputError, check_count
 from perturbprop.inputs.pairs import Pairs
@@ -40,13 +41,13 @@ def causal_test(
     check_count("seed", seed, least=0)
     shape = (model.n_layers, model.n_heads)
     values = scores.matrix(score) if isinstance(scores, HeadScores) else as_matrix(scores)
-    if values.shape != shape or np.isnan(values).any():
+    attending = layers_with(model.bridge, "z")
+    if values.shape != shape or np.isnan(values[attending]).any():
         raise InputError(f"The scores must be {shape[0]} layers by {shape[1]} heads, with none missing.")
-    sizes = (
-        [size for size in (1, 2, 4, 8, 16) if size <= values.size] if k is None else sorted(set(np.ravel(k).tolist()))
-    )
-    if not sizes or not all(isinstance(size, int) and 1 <= size <= values.size for size in sizes):
-        raise InputError(f"k={k!r} must hold whole numbers from 1 to {values.size}.")
+    values, count = np.where(np.isin(np.indices(shape)[0], attending), values, np.nan), len(attending) * shape[1]
+    sizes = [size for size in (1, 2, 4, 8, 16) if size <= count] if k is None else sorted(set(np.ravel(k).tolist()))
+    if not sizes or not all(isinstance(size, int) and 1 <= size <= count for size in sizes):
+        raise InputError(f"k={k!r} must hold whole numbers from 1 to {count}.")
 
     layers, heads = np.divmod(np.argsort(-values, axis=None, kind="stable"), model.n_heads)
     rng, identity = np.random.default_rng(seed), np.indices(shape)[1]

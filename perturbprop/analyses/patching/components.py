@@ -47,7 +47,7 @@ def patch(
     check_method(method, [name for name, named in METRICS.items() if named in sweep.metrics], direction)
 
     def cells_of(trial: Trial, chosen: Callable[[Cell], bool] = lambda _: True) -> list[Cell]:
-        places = trial.rows[:, 0].tolist() if by_position else [None]
+        places = trial.places if by_position else [None]
         return [one for cell in cells for place in places if chosen(one := cell._replace(position=place))]
 
     def table(engine: Engine, exact: bool, chosen: Callable[[Cell], bool] = lambda _: True) -> pd.DataFrame:
@@ -55,7 +55,8 @@ def patch(
             own = cells_of(trial, chosen)
             values = trial.exact([[cell] for cell in own]) if exact else trial.estimate(own)
             labels = np.array(own, dtype=object).reshape(-1, 4).T
-            return sweep.rows(trial, values, **dict(zip(Cell._fields, labels, strict=True)), exact=[exact])
+            absent = [cell.name not in sweep.plan.names for cell in own]
+            return sweep.rows(trial, values, absent, **dict(zip(Cell._fields, labels, strict=True)), exact=[exact])
 
         frame = sweep.frame(map(rows, sweep.trials(engine, "patch" if exact else "attribution", progress)))
         return frame.astype({"layer": "int64", "head": _integer_type(cells), "position": "Int64"})

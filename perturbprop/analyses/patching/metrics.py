@@ -16,9 +16,11 @@ from perturbprop.engine.readout import Prediction
 from perturbprop.errors import InputError, check_choice
 from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.pairs import Pairs
-from perturbprop.inputs.vocabulary import Vocabulary
 
 Scores = Float[Tensor, "*variant"]
+# An answer is refused if a space before it makes it this many times as likely. On GPT-2, Pythia-70m and SmolLM2, the
+# odds were 60 or more for words that lacked their space, and at most 27 for endings such as the "s" of "walks".
+SPACED_ODDS = 50
 
 
 class Subject(NamedTuple):
@@ -41,6 +43,10 @@ class Metric(ABC):
     def bound(self, pairs: Pairs) -> "Metric":
         """This metric, checked against the pairs that it is about to score."""
         return self
+
+    def check(self, pair: Pair, clean: Run) -> None:
+        """Refuse what only the clean run shows to be a mistake."""
+        return
 
     @abstractmethod
     def score(self, prediction: Prediction, subject: Subject) -> Scores:
@@ -104,14 +110,16 @@ class GenerationDivergence:
 class LogitDiff(Metric):
     """The correct answer's logit minus the incorrect one's, at each side's own last position.
 
-    Give one answer of each kind per sample, or one for all. An answer is a token id, or a string of one token.
+    Give one answer of each kind per sample, or one for all. An answer is a token id, or a string that is one
+    token after its prompt.
     """
 
     name, reads_end = "logit_diff", True
 
     def __init__(self, correct: Any, incorrect: Any) -> None:
         self.correct, self.incorrect = as_list(correct), as_list(incorrect)
-        self._ids: dict[int, tuple[int, int]] = {}
+        self._given: dict[int, tuple[Any, Any]] = {}
+        self._ids: dict[int, list[int]] = {}
 
     def positions(self, pair: Pair, side: int) -> Int[Tensor, " read"]:
         return torch.tensor([len(pair.tokens[side]) - 1])
@@ -124,9 +132,21 @@ class LogitDiff(Metric):
             columns.append(dict(zip(samples, answers * (len(samples) // len(answers)), strict=True)))
         bound = LogitDiff(self.correct, self.incorrect)
         for pair in pairs:
-            correct, incorrect = (_token_id(column[pair.sample], pairs.vocabulary) for column in columns)
-            bound._ids[pair.sample] = correct, incorrect
+            bound._given[pair.sample] = columns[0][pair.sample], columns[1][pair.sample]
+            bound._ids[pair.sample] = [_token_id(answer, pair) for answer in bound._given[pair.sample]]
         return bound
+
+    def check(self, pair: Pair, clean: Run) -> None:
+        last = clean.prediction.at(slice(-1, None))
+        for answer, token in zip(self._given[pair.sample], self._ids[pair.sample], strict=True):
+            if isinstance(answer, str) and answer[:1].isalnum() and not pair.clean_text[-1:].isspace():
+                spaced = pair.vocabulary.encode_after(pair.clean_text, f" {answer}")[:1]
+                odds = float((last.logit(torch.tensor(spaced)) - last.logit(torch.tensor([token]))).exp())
+                if odds > SPACED_ODDS:
+                    raise InputError(
+                        f"The answer {answer!r} lacks its space: after {pair.clean_text[-30:]!r}, the model finds "
+                        f"{' ' + answer!r} {odds:,.0f} times as likely. Add the space, or give the token id {token}."
+                    )
 
     def score(self, prediction: Prediction, subject: Subject) -> Scores:
         correct, incorrect = (prediction.logit(torch.tensor([token])) for token in self._ids[subject.pair.sample])
@@ -139,9 +159,10 @@ def as_list(given: Any) -> list[Any]:
     return [given] if isinstance(given, str | Integral) else list(given)
 
 
-def _token_id(answer: Any, vocabulary: Vocabulary) -> int:
+def _token_id(answer: Any, pair: Pair) -> int:
+    vocabulary = pair.vocabulary
     if isinstance(answer, str):
-        ids = vocabulary.encode([answer])[0].ids
+        ids = vocabulary.encode_after(pair.clean_text, answer)
         if len(ids) != 1:
             raise InputError(
                 f"The answer {answer!r} is {len(ids)} tokens, {vocabulary.labels(ids)}: LogitDiff needs one. "

@@ -14,14 +14,21 @@ def _cells(frame: pd.DataFrame) -> list[Cell]:
 
 
 def screen(estimates: pd.DataFrame, top: int, direction: str) -> dict[Cell, str]:
-    """The cells to verify: each metric's `top` by absolute mean effect, and a few others at random."""
-    unpatched = estimates["perturbed" if direction == "clean_to_perturbed" else "clean"]
-    effects = estimates.assign(effect=estimates["patched"] - unpatched)
+    """The cells to verify: each metric's `top` heads by absolute mean effect, a few at random, and all whole layers.
+
+    Patching a whole layer moves the run too far for one gradient to predict: on indirect-object prompts, GPT-2's
+    first MLP is estimated to recover 0.02, and recovers 0.89. So only heads are ever left as estimates.
+    """
+    estimates = estimates.dropna(subset="patched")
+    heads = estimates[estimates["component"] == "head"]
+    unpatched = heads["perturbed" if direction == "clean_to_perturbed" else "clean"]
+    effects = heads.assign(effect=heads["patched"] - unpatched)
     means = effects.groupby(["metric", *Cell._fields], dropna=False)["effect"].mean().abs().reset_index()
     best = means.sort_values("effect", ascending=False, kind="stable").groupby("metric").head(top)
     roles = dict.fromkeys(_cells(best), "top")
     others = [cell for cell in dict.fromkeys(_cells(means)) if cell not in roles]
-    return roles | {others[i]: "random" for i in np.random.default_rng(0).permutation(len(others))[:SPOT_CHECKS]}
+    roles |= {others[i]: "random" for i in np.random.default_rng(0).permutation(len(others))[:SPOT_CHECKS]}
+    return roles | dict.fromkeys(_cells(estimates[estimates["component"] != "head"]), "layer")
 
 
 def merge_verified(estimates: pd.DataFrame, verified: pd.DataFrame, roles: dict[Cell, str]) -> pd.DataFrame:

@@ -23,6 +23,7 @@ from perturbprop.results.patching import DIRECTIONS
 # The engines' error in a metric, in nats or logits, by the model's dtype. A smaller gap is not divided by.
 _NOISE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FLOAT32_NOISE = 1e-3
+NO_COMPONENT = "this layer has no such component"
 
 
 def select_cells(n_layers: int, n_heads: int, component: Any, layers: Any, heads: Any) -> list[Cell]:
@@ -86,7 +87,10 @@ class Sweep:
             if isinstance(one, Metric) and not any(len(one.positions(pair, 0)) for pair in pairs):
                 works = "'kl'" if any(len(pair.compared) for pair in pairs) else "LogitDiff"
                 raise InputError(f"The metric {one.name!r} has no position to read in these pairs: use {works}.")
-        names = list(dict.fromkeys(cell.name for cell in cells))
+        known = model.bridge.hook_dict
+        names = list(dict.fromkeys(cell.name for cell in cells if cell.name in known))
+        if not names:
+            raise InputError(f"{model.name} has no {cells[0].component} in these layers: choose another component.")
         into = int(direction == "clean_to_perturbed")
         self.plan = Intervention(names, into, positions, ablation, precision or model.precision, generate)
         self.precisions: set[str] = set()
@@ -116,8 +120,9 @@ class Sweep:
                 sums[name] += torch.stack([value[0].float(), value[1:].float().sum(0)])
         return {name: torch.stack([first / len(self.mean_over), rest / later]) for name, (first, rest) in sums.items()}
 
-    def rows(self, trial: Trial, patched: Values, **labels: Any) -> Block:
-        """One row per metric and per entry of `labels`."""
+    def rows(self, trial: Trial, patched: Values, absent: Sequence[bool] = (False,), **labels: Any) -> Block:
+        """One row per metric and per entry of `labels`. `absent` marks the components that the model lacks."""
+        lacking = np.array(absent, dtype=bool)[:, None]
         clean, perturbed = trial.baseline(0), trial.baseline(1)
         scale = np.where([metric.relative for metric in trial.metrics], np.fmax(abs(clean), abs(perturbed)), 1)
         return block(
@@ -126,10 +131,10 @@ class Sweep:
             metric=[metric.name for metric in trial.metrics],
             clean=clean,
             perturbed=perturbed,
-            patched=patched,
+            patched=np.where(lacking, np.nan, patched),
             direction=self.direction,
             noise=_NOISE.get(trial.engine.dtype, _FLOAT32_NOISE) * scale,
-            reason=np.where(np.isnan(clean), NOTHING_COMPARED, ""),
+            reason=np.select([lacking, np.isnan(clean)], [NO_COMPONENT, NOTHING_COMPARED], ""),
         )
 
     def frame(self, blocks: Iterable[Block]) -> pd.DataFrame:

@@ -68,15 +68,31 @@ class Trial:
         self._runs: dict[int, Run] = {}
 
     def _selected_rows(self) -> Int[Tensor, "n 2"]:
-        pair, rows, wanted = self.pair, self.pair.alignment, self.plan.positions
+        """The (clean, perturbed) positions to patch. An ablation's unaligned positions have -1 for the other side."""
+        pair, rows, wanted, into = self.pair, self.pair.alignment, self.plan.positions, self.plan.into
         if any(metric.reads_end for metric in self.metrics) and not ends_aligned(pair):
             last = torch.tensor([[len(side) - 1 for side in self.pair.tokens]])
             rows = torch.cat([rows[(rows < last).all(1)], last])
+        if self.plan.ablation:  # it needs no value from the other run, and so reaches every position of its own
+            whole = torch.full((len(pair.tokens[into]), 2), -1)
+            whole[:, into], whole[rows[:, into]] = torch.arange(len(whole)), rows
+            rows = whole
         if not isinstance(wanted, str):
-            length = len(pair.clean_tokens)
-            return rows[torch.isin(rows[:, 0], torch.tensor([p + length if p < 0 else p for p in wanted]))]
-        same = pair.clean_tokens[rows[:, 0]] == pair.perturbed_tokens[rows[:, 1]]
+            chosen = torch.tensor([self._resolved(position) for position in wanted])
+            return rows[torch.isin(rows[:, 0], chosen[chosen >= 0])]
+        same = (rows >= 0).all(1) & (pair.clean_tokens[rows[:, 0]] == pair.perturbed_tokens[rows[:, 1]])
         return {"all": rows, "edited": rows[~same], "untouched": rows[same]}[wanted]
+
+    def _resolved(self, position: int) -> int:
+        return position + len(self.pair.clean_tokens) if position < 0 else position
+
+    @property
+    def places(self) -> list[int]:
+        """The clean positions of a sweep by position. One that was asked for from the end keeps that name."""
+        found = [position for position in self.rows[:, 0].tolist() if position >= 0]
+        if isinstance(self.plan.positions, str):
+            return found
+        return [position for position in sorted(set(self.plan.positions)) if self._resolved(position) in found]
 
     def run(self, side: int) -> Run:
         """One side's unpatched run."""
@@ -85,6 +101,8 @@ class Trial:
             names = [*self.plan.names, *self.engine.resume_names]
             slope = side == 0 and any(metric.name == "kl" for metric in self.metrics)
             self._runs[side] = self.engine.run([self.pair.tokens[side]], names, best=self.best, slope=slope)[0]
+            for metric in self.reads if side == 0 else ():
+                metric.check(self.pair, self._runs[0])
         return self._runs[side]
 
     def _score(self, metric: Metric, run: Run, side: int) -> Tensor:
@@ -108,17 +126,24 @@ class Trial:
         # Both sides get the steps that the longer has room for.
         steps = min(self.plan.generate, self.engine.context + 1 - max(map(len, self.pair.tokens)))
         texts = self.engine.generate(runs, steps)
-        return [generation_divergence(self.pair.vocabulary, self._continuation, text) for text in texts]
+        return [
+            generation_divergence(self.pair.vocabulary, self._continuation, text, self.engine.stop_tokens)
+            for text in texts
+        ]
 
     def variant(self, cells: Sequence[Cell]) -> Variant:
         """The patches that set these cells together. Those that can change nothing are left out."""
         patches, plan = [], self.plan
         for cell in cells:
-            rows = self.active if cell.position is None else self.active[self.active[:, 0] == cell.position]
-            if not len(rows):
+            rows = self.active
+            if cell.position is not None:
+                rows = rows[rows[:, 0] == self._resolved(cell.position)]
+            if not len(rows) or cell.name not in plan.names:
                 continue
             if plan.ablation == "mean":
                 source, at = plan.means[cell.name], rows[:, plan.into].clamp_max(1)
+            elif plan.ablation == "zero":
+                source, at = self.run(plan.into).activations[cell.name], rows[:, plan.into]
             else:
                 source, at = self.run(1 - plan.into).activations[cell.name], rows[:, 1 - plan.into]
             values = source[at] if cell.head is None else source[at, cell.head]

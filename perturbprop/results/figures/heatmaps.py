@@ -12,6 +12,7 @@ from perturbprop.errors import InputError
 from perturbprop.results.figures import style
 from perturbprop.results.figures.style import plain, titled
 
+_CORRECTED = "not significant after correcting for the number of cells"
 _MARKS = {"significant": ("circle", "significant (5% false discovery)"), "estimated": ("line-ne", "estimated")}
 
 
@@ -190,7 +191,7 @@ def _hover(row: Mapping[str, Any], value: str, keys: Sequence[str]) -> str:
         lines[1] += f" [{row['ci_low']:.3g}, {row['ci_high']:.3g}]"
     notes = [
         row.get("reason"),
-        "significant" if row.get("significant") else "",
+        "significant" if row.get("significant") else _CORRECTED if row.get("p_value", 1) < 0.05 else "",
         "" if row.get("exact", True) else "estimated",
     ]
     return "<br>".join([*lines, *filter(None, notes)])

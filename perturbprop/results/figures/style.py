@@ -102,7 +102,9 @@ def faded(colour: str, opacity: float = 0.18) -> str:
 def name_of(labels: Mapping[str, Any]) -> str:
     """Such as `typo 30%`."""
     words = (
-        f"{value * 100:g}%" if key == "rate" else str(value) for key, value in labels.items() if not pd.isna(value)
+        f"{value * 100:g}%" if key == "rate" else f"seed {value:.0f}" if key == "seed" else str(value)
+        for key, value in labels.items()
+        if not pd.isna(value)
     )
     return " ".join(words)
 
@@ -118,7 +120,7 @@ def varying(frame: pd.DataFrame, keys: Sequence[str]) -> list[str]:
 
 def facets(frame: pd.DataFrame, keys: Sequence[str]) -> tuple[str, dict[str, pd.DataFrame]]:
     """A name for what all rows share, and the rows of each panel under a name for what differs."""
-    differ = varying(frame, keys)
+    differ = varying(frame, keys) + ["seed"] * ("seed" in frame and frame["seed"].nunique() > 1)
     shared = name_of({key: frame[key].iloc[0] for key in keys if key in frame and key not in differ})
     if not differ:
         return plain(shared), {"": frame}

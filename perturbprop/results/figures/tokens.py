@@ -13,9 +13,10 @@ from perturbprop.results.figures.style import plain
 
 FARTHEST = 16  # distances from an edit are pooled from here on
 _DISTANCE = "Tokens since the nearest edit"
+_FLOOR = FARTHEST + 3  # where the axis of distances shows an unrelated text
 _DISTANCE_TICKS = {
-    "tickvals": list(range(0, FARTHEST + 1, 4)),
-    "ticktext": [*map(str, range(0, FARTHEST, 4)), f"{FARTHEST}+"],
+    "tickvals": [*range(0, FARTHEST + 1, 4), _FLOOR],
+    "ticktext": [*map(str, range(0, FARTHEST, 4)), f"{FARTHEST}+", "floor"],
 }
 
 
@@ -26,7 +27,11 @@ def token_axis(labels: Sequence[str], most: int) -> dict[str, Any]:
     return {"tickvals": shown, "ticktext": texts, "tickfont": {"size": 10}, "showgrid": False, "zeroline": False}
 
 
-def by_distance(summary: pd.DataFrame) -> go.Figure:
+def by_distance(summary: pd.DataFrame, floor: pd.DataFrame | None) -> go.Figure:
+    """`floor` has each layer's change for an unrelated text, which is drawn as a column of its own."""
+    if floor is not None:
+        summary = pd.concat([summary, floor.assign(distance=_FLOOR, reason="floor: an unrelated text")])
+        summary = summary.fillna({"reason": ""})
     heading, frames = style.facets(summary, ["model", "perturbation", "rate"])
     figure = heatmaps.grids(
         frames,
@@ -63,9 +68,14 @@ def propagation_map(frame: pd.DataFrame, summary: pd.DataFrame) -> go.Figure:
     edits = np.flatnonzero(tokens["distance"] == 0)
     marker = {"symbol": "triangle-down", "size": 7, "color": style.COLOURS["char"]}
     figure.add_scatter(x=edits, y=np.full(len(edits), -0.9), mode="markers", marker=marker, hoverinfo="skip", **left)
-    means = summary.pivot(index="layer", columns="distance", values="mean").reindex(columns=range(FARTHEST + 1))
-    hover = "%{x} tokens on, layer %{y}: %{z:.3g}<extra></extra>"
-    figure.add_heatmap(z=means.to_numpy(), coloraxis="coloraxis", hovertemplate=hover, **right)
+    means = summary.pivot(index="layer", columns="distance", values="mean").reindex(columns=range(_FLOOR + 1))
+    if "cosine_floor" in frame:
+        means[_FLOOR] = 1 - frame[frame["position"] > 0].groupby("layer")["cosine_floor"].mean()
+    names = ["an unrelated text" if distance == _FLOOR else f"{distance} tokens on" for distance in means]
+    hover = "%{text}, layer %{y}: %{z:.3g}<extra></extra>"
+    figure.add_heatmap(
+        z=means.to_numpy(), text=[names] * len(means), coloraxis="coloraxis", hovertemplate=hover, **right
+    )
     axis = token_axis(list(tokens["perturbed_token"]), 65)
     figure.update_xaxes(axis, title_text="Perturbed token", tickangle=-90, range=[-0.5, len(tokens) - 0.5], **left)
     figure.update_xaxes(title_text="Tokens since edit", showgrid=False, zeroline=False, **_DISTANCE_TICKS, **right)
@@ -76,5 +86,7 @@ def propagation_map(frame: pd.DataFrame, summary: pd.DataFrame) -> go.Figure:
         zeroline=False,
     )
     figure.update_yaxes(title_text="Layer", **left)
-    scale = heatmaps.colour_axis(style.title_of("change"), float(np.nanmax(change)) or 1, False, height)
+    scale = heatmaps.colour_axis(
+        style.title_of("change"), float(np.nanmax([*change.flat, *means[_FLOOR]])) or 1, False, height
+    )
     return figure.update_layout(coloraxis=scale, showlegend=False)
