@@ -126,12 +126,13 @@ def from_grid(rows: Sequence[Row], wanted: Sequence[str], origin: str) -> Table:
 def find_header(rows: Sequence[Row], wanted: Sequence[str]) -> int:
     """Which row is the header: the first that fills the table, so that titles above it are passed over.
 
-    The first column may be unnamed, as an index is. A row with a wanted name needs no others.
+    The first column may be unnamed, as an index is. A row with a wanted name needs no others, and in a single
+    column, which every row fills, only such a name tells.
     """
     filled = [{i for i, cell in enumerate(row) if not is_blank(cell)} for row in rows[:HEADER_ROWS]]
     columns = sorted(i for i in set[int]().union(*filled) if sum(i in row for row in filled) > 1)
-    fills = (row >= set(columns[1:] or columns) or names_any(rows[i], wanted) for i, row in enumerate(filled))
-    return next((index for index, found in enumerate(fills) if found), 0)
+    needed = set(columns[1:])
+    return next((i for i, row in enumerate(filled) if (needed and row >= needed) or names_any(rows[i], wanted)), 0)
 
 
 def names_any(row: Row, wanted: Sequence[str]) -> bool:

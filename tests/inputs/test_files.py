@@ -101,10 +101,11 @@ def test_awkward_files(save, name, content, expected):
     [
         ("a.csv", 'Export, May\n\nID;TEXT\n1;" a, b"\n', "1 row.* above the header"),
         ("a.csv", 'id, text\n1, " a, b"\n', "pads its header"),
+        ("a.csv", "Export\nText\n a, b\n", "1 row.* above the header"),
         ("a.xlsx", workbook(data=[["Export"], [], ["id", "text"], [1, " a, b"]]), "above the header"),
         ("a.xlsx", workbook(notes=[["Read me"]], data=[["text"], [" a, b"]]), "skipped 'notes'"),
     ],
-    ids=["title", "padding", "sheet title", "notes"],
+    ids=["title", "padding", "one column", "sheet title", "notes"],
 )
 def test_what_is_skipped_is_said(save, name, content, warning):
     with pytest.warns(UserWarning, match=warning):
