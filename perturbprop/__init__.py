@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from perturbprop.inputs.pair import Pair
     from perturbprop.inputs.pairs import Pairs
     from perturbprop.inputs.perturbations import perturb
+    from perturbprop.inputs.tasks import Task, load_task
     from perturbprop.inputs.texts import load_pairs, load_texts
     from perturbprop.notebook.explorer import explore
     from perturbprop.notebook.inspector import inspect_head
@@ -38,6 +39,7 @@ _HOMES = {
     "Pair": "inputs.pair",
     "Pairs": "inputs.pairs",
     "Study": "study.settings",
+    "Task": "inputs.tasks",
     "cache": "analyses.caching",
     "causal_test": "analyses.patching.causal",
     "compare": "analyses.comparison",
@@ -49,6 +51,7 @@ _HOMES = {
     "load_model": "engine.loading",
     "load_pairs": "inputs.texts",
     "load_study": "study.folder",
+    "load_task": "inputs.tasks",
     "load_texts": "inputs.texts",
     "patch": "analyses.patching.components",
     "perturb": "inputs.perturbations",

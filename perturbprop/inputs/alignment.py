@@ -7,6 +7,7 @@ import re
 from itertools import accumulate, groupby
 
 import numpy as np
+import regex
 from jaxtyping import Int
 from rapidfuzz.distance import Levenshtein
 
@@ -14,7 +15,25 @@ Edits = Int[np.ndarray, "edit 4"]
 Alignment = Int[np.ndarray, "n 2"]
 
 # A word with the space before it. Marks, and the characters of scripts without spaces, stand alone.
-_WORD = re.compile(r"\s*(?:[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+|\S)|\s+")
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"\s*(?:[^\W{_UNSPACED}]+|\S)|\s+")
+# Unlike `re`, the `regex` package counts accents and vowel signs as parts of a word.
+_INSIDE_WORD = regex.compile(rf"[^\W{_UNSPACED}]{{2}}")
+
+
+def in_one_word(first: str, second: str) -> bool:
+    """Whether two neighbouring characters belong to one word. An empty string is the edge of the text."""
+    return _INSIDE_WORD.fullmatch(first + second) is not None
+
+
+def occurrences(word: str, text: str) -> list[tuple[int, int]]:
+    """The spans at which a word or phrase stands whole in a text."""
+    spans = [match.span() for match in re.finditer(re.escape(word), text)] if word else []
+    return [
+        (start, end)
+        for start, end in spans
+        if not in_one_word(text[start - 1 : start], word[0]) and not in_one_word(word[-1], text[end : end + 1])
+    ]
 
 
 def by_index(clean_length: int, perturbed_length: int) -> Alignment:
@@ -48,6 +67,25 @@ def diff(clean: str, perturbed: str) -> Edits:
                 changed = (k for k in range(b - a) if clean[a + k] != perturbed[c + k])
                 edits.extend((a + k, a + k + 1, c + k, c + k + 1) for k in changed)
     return np.array(edits, dtype=np.int64).reshape(-1, 4)
+
+
+def cuts(edits: Edits) -> list[int]:
+    """Where the perturbed text's tokens must break: at the edits that are empty on both sides, as `split` makes."""
+    return edits[(edits[:, 0] == edits[:, 1]) & (edits[:, 2] == edits[:, 3]), 2].tolist()
+
+
+def to_word_ends(edits: Edits, clean: str, perturbed: str) -> Edits:
+    """The edits, with each that adds or drops a word's last letter widened to the letter before it.
+
+    `align` would pair "cat" with the "cat" of "catt". Once "t" to "tt" is the edit, it pairs the two words' ends.
+    """
+    widened = edits.copy()
+    for row in np.flatnonzero((edits[:, 0] == edits[:, 1]) != (edits[:, 2] == edits[:, 3])):
+        start, end, new_start, new_end = edits[row]
+        changed, before = clean[start:end] + perturbed[new_start:new_end], clean[start - 1 : start]
+        if in_one_word(before, changed[0]) and not in_one_word(before, perturbed[new_end : new_end + 1]):
+            widened[row, ::2] -= 1
+    return widened
 
 
 def align(

@@ -1,16 +1,23 @@
 """One clean and one perturbed token sequence, with the edits between them and their alignment."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from perturbprop.inputs.alignment import Edits
 from perturbprop.inputs.display import diff_html
+from perturbprop.inputs.question import Prompt, Question
+from perturbprop.inputs.regions import EditedWord, edited_words, roles
 from perturbprop.inputs.vocabulary import Vocabulary
+
+Answer = str | int  # a text, or a token id
 
 
 class Edit(NamedTuple):
@@ -38,6 +45,56 @@ class Pair:
     protocol: str
     vocabulary: Vocabulary
     steps: tuple[dict[str, Any], ...] = ()  # the search that made a HotFlip pair
+    correct: Answer | None = None
+    incorrect: Answer | None = None
+    marks: Mapping[str, int] = field(default_factory=dict)  # clean positions, by the names that `Pairs.mark` gave
+    prompt: Prompt | None = None  # for a task's pair, its question and the text around that
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """The texts among which the model chooses, if any. `correct` is one of them."""
+        return self.prompt.question.choices if self.prompt else ()
+
+    def answer_ids(self, answer: Answer) -> list[int]:
+        """The tokens of an answer that follows the prompt. They are the same for both sides.
+
+        A task's answer is joined to its prompt by a space, unless that is a chat or ends in a line break. Your own
+        pairs' answers are taken to the letter.
+        """
+        if not isinstance(answer, str):
+            return [int(answer)]
+        return self.vocabulary.encode_after(self.clean_text, self.prompt.joined(answer) if self.prompt else answer)
+
+    def extended(self, ids: Sequence[int]) -> "Pair":
+        """This pair with some tokens appended to both sides. They are aligned, and so are the two prompts' ends."""
+        added, text = torch.tensor(list(ids), dtype=torch.int64), self.vocabulary.label(ids)
+        last = torch.tensor([len(side) - 1 for side in self.tokens])
+        earlier = self.alignment[(self.alignment < last).all(1)]
+        return replace(
+            self,
+            clean_text=self.clean_text + text,
+            perturbed_text=self.perturbed_text + text,
+            clean_tokens=torch.cat([self.clean_tokens, added]),
+            perturbed_tokens=torch.cat([self.perturbed_tokens, added]),
+            alignment=torch.cat([earlier, last + torch.arange(len(added) + 1)[:, None]]),
+            prompt=self.prompt._replace(tail=self.prompt.tail + text) if self.prompt else None,
+        )
+
+    @cached_property
+    def edited_words(self) -> list[EditedWord]:
+        """Each edited word's positions, on the clean and on the perturbed side."""
+        tokens, labels = [side.tolist() for side in self.tokens], [self.clean_labels, self.perturbed_labels]
+        return edited_words(tokens, labels, self.alignment.tolist())
+
+    def regions(self) -> dict[str, list[int]]:
+        """Clean positions by name: the marks if there are any, and otherwise the roles, of which some may be empty.
+
+        The roles are `edited` (each edited word's aligned tokens), `next` (the token after each), `later` (the other
+        aligned tokens after the first edit) and `last`.
+        """
+        if self.marks:
+            return {name: [position] for name, position in self.marks.items()}
+        return roles(self.edited_words, self.alignment[:, 0].tolist(), len(self.clean_tokens) - 1)
 
     @property
     def tokens(self) -> tuple[Int[Tensor, " clean"], Int[Tensor, " perturbed"]]:
@@ -128,7 +185,46 @@ class Pair:
             "aligned_perturbed": self.alignment[:, 1].numpy(),
             "spans": self.spans.ravel(),
             "unit": self.unit,
+            **self._annotations(),
         }
+
+    def _annotations(self) -> dict[str, Any]:
+        """The answers, marks and prompt, as far as there are any. Token ids get columns of their own."""
+        answers = {"correct": self.correct, "incorrect": self.incorrect}
+        row: dict[str, Any] = {
+            name if isinstance(answer, str) else f"{name}_id": answer
+            for name, answer in answers.items()
+            if answer is not None
+        }
+        if self.marks:
+            row["marks"] = json.dumps(dict(self.marks), ensure_ascii=False)
+        if self.prompt:
+            row["prompt"] = json.dumps([self.prompt.question.to_json(), *self.prompt[1:]], ensure_ascii=False)
+        return row
+
+    @classmethod
+    def from_record(cls, row: Mapping[str, Any], protocol: str, vocabulary: Vocabulary) -> "Pair":
+        """The inverse of `record`. A table fills the columns that a pair lacks with missing values."""
+        given = {name: value for name, value in row.items() if isinstance(value, str | int | float) and value == value}
+        answers = {name: int(given[f"{name}_id"]) for name in ("correct", "incorrect") if f"{name}_id" in given}
+        question, *around = json.loads(str(given.get("prompt", "[null]")))
+        return cls(
+            row["sample"],
+            row["clean_text"],
+            row["perturbed_text"],
+            torch.tensor(row["clean_tokens"]),
+            torch.tensor(row["perturbed_tokens"]),
+            torch.tensor(np.stack([row["aligned_clean"], row["aligned_perturbed"]], axis=1)),
+            np.reshape(row["spans"], (-1, 4)).astype(np.int64),
+            row["unit"],
+            row["achieved_rate"],
+            protocol,
+            vocabulary,
+            correct=answers.get("correct", given.get("correct")),  # type: ignore[arg-type]
+            incorrect=answers.get("incorrect", given.get("incorrect")),  # type: ignore[arg-type]
+            marks=json.loads(str(given.get("marks", "{}"))),
+            prompt=Prompt(Question.from_json(question), *around) if question else None,
+        )
 
     def __repr__(self) -> str:
         return f"Pair(sample={self.sample}, clean={self.clean_text!r}, perturbed={self.perturbed_text!r})"

@@ -4,22 +4,23 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any, overload
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from perturbprop.errors import InputError, check_choice, check_count
-from perturbprop.inputs.alignment import Edits, align, by_index, diff, single_edits
+from perturbprop.errors import InputError
+from perturbprop.inputs.builder import PairBuilder as _Builder
+from perturbprop.inputs.builder import check_counts
 from perturbprop.inputs.display import as_html
-from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pair import Answer, Pair
+from perturbprop.inputs.regions import locate
+from perturbprop.inputs.retokenizing import add_retokenized
 from perturbprop.inputs.texts import as_passages
-from perturbprop.inputs.vocabulary import Encoded, Tokenization, Vocabulary
-
-PROTOCOLS = ("aligned", "paper")
+from perturbprop.inputs.vocabulary import Tokenization, Vocabulary
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +34,7 @@ class Pairs(Sequence[Pair]):
     rate: float = float("nan")
     excluded: dict[int, str] = field(default_factory=dict)
     seed: int | None = None
+    edits: int | None = None  # the exact number of edits in each pair, if one was asked for
 
     def __len__(self) -> int:
         return len(self.items)
@@ -48,6 +50,72 @@ class Pairs(Sequence[Pair]):
         if isinstance(index, slice):
             return replace(self, items=self.items[index], excluded={})
         return self.items[index]
+
+    def select(self, samples: Any) -> "Pairs":
+        """Some of the pairs, in their present order, with their answers and marks.
+
+        Args:
+            samples: Sample numbers, or a mask with one truth value for each pair.
+
+        Returns:
+            The pairs of those samples. A sample that was excluded stays so.
+
+        Example:
+            >>> broken = pairs.select(pp.evaluate(model, pairs).broken)
+        """
+        given = _as_list(samples)
+        if given and all(isinstance(one, bool | np.bool_) for one in given):
+            given = [sample for sample, kept in self._by_sample("The mask", given, spread=False).items() if kept]
+        known = set(self.samples)
+        for sample in given:
+            if isinstance(sample, bool) or not isinstance(sample, Integral) or sample not in known:
+                raise InputError(f"These pairs have no sample {repr(sample)[:80]}: give numbers from .samples.")
+        wanted = set(given)
+        excluded = {sample: reason for sample, reason in self.excluded.items() if sample in wanted}
+        return replace(self, items=tuple(pair for pair in self if pair.sample in wanted), excluded=excluded)
+
+    def mark(self, **places: Any) -> "Pairs":
+        """Name a position in each pair, so that results line up across prompts of different lengths.
+
+        Args:
+            **places: For each name, one place for all pairs or one for each. A place is a clean position, negative
+                from the end, or a text, which stands for the last token of its last occurrence in the clean text.
+
+        Returns:
+            The pairs, with these marks added to those that they had.
+
+        Example:
+            >>> pairs = pairs.mark(S2=["John", "Tom"], END=-1)
+        """
+        if reserved := places.keys() & {"all", "edited", "untouched"}:
+            raise InputError(f"positions={min(reserved)!r} already has a meaning: give the mark another name.")
+        by_name = {name: self._by_sample(f"The mark {name}", given) for name, given in places.items()}
+
+        def marked(pair: Pair) -> Pair:
+            labels = pair.clean_labels
+            new = {name: locate(name, given[pair.sample], labels, pair.sample) for name, given in by_name.items()}
+            return replace(pair, marks={**pair.marks, **new})
+
+        return replace(self, items=tuple(map(marked, self)))
+
+    def with_answers(self, correct: Any = None, incorrect: Any = None) -> "Pairs":
+        """The pairs with these answers: texts or token ids, one for all pairs or one for each."""
+        items = self.items
+        for name, given in (("correct", correct), ("incorrect", incorrect)):
+            if given is not None:
+                answers = self._by_sample(f"{name}=", given)
+                items = tuple(replace(pair, **{name: _checked(answers[pair.sample], name, pair)}) for pair in items)  # type: ignore[arg-type]
+        return replace(self, items=items)
+
+    def _by_sample(self, what: str, given: Any, spread: bool = True) -> dict[int, Any]:
+        """Values given for each pair, for each sample (the excluded ones too), or with `spread` once for all."""
+        values, paired = _as_list(given), [pair.sample for pair in self]
+        for samples in (paired, self.samples):
+            if len(values) == len(samples):
+                return dict(zip(samples, values, strict=True))
+        if spread and len(values) == 1:
+            return dict.fromkeys(paired, values[0])
+        raise InputError(f"{what} has {len(values)} values for {len(self)} pairs: give one for each.")
 
     @property
     def samples(self) -> list[int]:
@@ -88,12 +156,28 @@ class Pairs(Sequence[Pair]):
 
     def __repr__(self) -> str:
         rate = "" if np.isnan(self.rate) else f" at rate {self.rate:g}"
+        rate = rate if self.edits is None else f" with {self.edits} edit(s)"
         coverage = f", {np.mean([pair.coverage for pair in self]):.0%} of tokens aligned" if self else ""
         exclusions = f"; {self.describe_exclusions()}" if self.excluded else ""
         return f"<{len(self)} pairs: {self.perturbation}{rate}, {self.protocol}{coverage}{exclusions}>"
 
     def _repr_html_(self) -> str:
         return "<hr>".join([f"<p>{as_html(repr(self)[1:-1])}</p>", *(pair._repr_html_() for pair in self.items[:3])])
+
+    @classmethod
+    def collected(
+        cls,
+        builder: _Builder,
+        perturbation: str = "custom",
+        rate: float = float("nan"),
+        seed: int | None = None,
+        edits: int | None = None,
+    ) -> "Pairs":
+        """What a builder holds. An exact number of edits is labelled with the mean rate that it comes to."""
+        if edits is not None and builder.items:
+            rate = float(f"{np.mean([pair.achieved_rate for pair in builder.items]):.3g}")
+        items, excluded = tuple(builder.items), dict(sorted(builder.excluded.items()))
+        return cls(items, builder.vocabulary, builder.protocol, perturbation, float(rate), excluded, seed, edits)
 
     @classmethod
     def from_texts(
@@ -105,6 +189,8 @@ class Pairs(Sequence[Pair]):
         protocol: str = "aligned",
         *,
         name: str = "custom",
+        correct: Any = None,
+        incorrect: Any = None,
     ) -> "Pairs":
         """Your own pairs, aligned by a diff of their texts.
 
@@ -115,14 +201,25 @@ class Pairs(Sequence[Pair]):
             max_tokens: Cuts each side. Without it, a text that outgrows the context is refused.
             protocol: `aligned` or `paper`.
             name: What the `perturbation` column calls these pairs.
+            correct: The answer that should follow, for each pair or for all: a token id, or a text of any length
+                with its leading space.
+            incorrect: The answer that `logit_diff` sets against it.
         """
         builder = PairBuilder(model, protocol)
         builder.add_own(as_passages(clean), as_passages(perturbed), max_tokens)
-        return builder.build(name).announced()
+        return cls.collected(builder, name).with_answers(correct, incorrect).announced()
 
     @classmethod
     def from_tokens(
-        cls, model: Any, clean_ids: Any, perturbed_ids: Any, protocol: str = "aligned", *, name: str = "custom"
+        cls,
+        model: Any,
+        clean_ids: Any,
+        perturbed_ids: Any,
+        protocol: str = "aligned",
+        *,
+        name: str = "custom",
+        correct: Any = None,
+        incorrect: Any = None,
     ) -> "Pairs":
         """Pairs of token ids exactly as given, with no BOS added.
 
@@ -133,34 +230,21 @@ class Pairs(Sequence[Pair]):
             protocol: Under `aligned`, sides that differ in length or spell the same text are aligned by their
                 text. All others, and all under `paper`, are aligned by index.
             name: What the `perturbation` column calls these pairs.
+            correct: As for `from_texts`.
+            incorrect: As for `from_texts`.
         """
         builder = PairBuilder(model, protocol)
         clean, perturbed = _id_rows(clean_ids, builder), _id_rows(perturbed_ids, builder)
-        _check_counts(clean, perturbed)
+        check_counts(clean, perturbed)
         for sample, (old, new) in enumerate(zip(clean, perturbed, strict=True)):
             builder.add_own_tokens(sample, old, new)
-        return builder.build(name).announced()
+        return cls.collected(builder, name).with_answers(correct, incorrect).announced()
 
     @classmethod
     def from_frame(cls, model: Any, frame: pd.DataFrame, protocol: str = "aligned", **labels: Any) -> "Pairs":
         """The inverse of `to_frame`, for a model with the tokenizer that made the rows."""
         vocabulary = Tokenization.of(model).vocabulary
-        items = tuple(
-            Pair(
-                row["sample"],
-                row["clean_text"],
-                row["perturbed_text"],
-                torch.tensor(row["clean_tokens"]),
-                torch.tensor(row["perturbed_tokens"]),
-                torch.tensor(np.stack([row["aligned_clean"], row["aligned_perturbed"]], axis=1)),
-                np.reshape(row["spans"], (-1, 4)).astype(np.int64),
-                row["unit"],
-                row["achieved_rate"],
-                protocol,
-                vocabulary,
-            )
-            for row in frame.to_dict("records")
-        )
+        items = tuple(Pair.from_record(row, protocol, vocabulary) for row in frame.to_dict("records"))
         for pair, stored in zip(items, frame.get("clean_labels", []), strict=True):
             if pair.clean_labels != list(stored):
                 raise InputError("These pairs were made with another tokenizer: pass the model that made them.")
@@ -168,133 +252,38 @@ class Pairs(Sequence[Pair]):
         return cls(items, vocabulary, protocol, **labels, seed=None if pd.isna(seed) else int(seed))
 
     def retokenize(self, model: Any) -> "Pairs":
-        """The same texts under another model's tokenizer."""
+        """The same texts, answers and marks under another model's tokenizer, and a chat under its template."""
         builder = PairBuilder(model, self.protocol)
-        if builder.vocabulary.fingerprint == self.vocabulary.fingerprint:
+        if builder.vocabulary.fingerprint == self.vocabulary.fingerprint and not any(pair.prompt for pair in self):
             return self
         builder.excluded.update(self.excluded)
         for pair in self:
-            old, new = builder.vocabulary.encode([pair.clean_text, pair.perturbed_text])
-            known = pair.unit == "character" and pair.protocol == "aligned"
-            spans = pair.spans if known else diff(old.text, new.text)
-            builder.add_texts(pair.sample, old, new, spans, pair.achieved_rate)
-        return builder.build(self.perturbation, self.rate, self.seed).announced()
+            add_retokenized(builder, pair)
+        return replace(self.collected(builder, self.perturbation, self.rate, self.seed), edits=self.edits).announced()
 
 
-class PairBuilder:
-    """Collects pairs under one protocol, and the reason for each sample that cannot make one."""
+class PairBuilder(_Builder):
+    """The builder as studies still import it."""
 
-    def __init__(self, model: Any, protocol: str) -> None:
-        check_choice("protocol", protocol, PROTOCOLS)
-        self.protocol = protocol
-        self.tokenization = Tokenization.of(model, protocol)
-        self.vocabulary = self.tokenization.vocabulary
-        self.items: list[Pair] = []
-        self.excluded: dict[int, str] = {}
+    def build(self) -> Pairs:
+        return Pairs.collected(self)
 
-    def with_bos(self, ids: Int[np.ndarray, " pos"]) -> Int[np.ndarray, " more"]:
-        return np.concatenate([np.array(self.tokenization.prefix_for(ids), dtype=np.int64), ids])
 
-    def usable(self, sample: int, *lengths: int) -> bool:
-        """Whether sequences of these lengths can be run and scored. If not, the sample is excluded."""
-        if min(lengths) < 2:
-            self.excluded[sample] = "empty, or too short to predict a token"
-        elif max(lengths) > self.tokenization.context:
-            self.excluded[sample] = f"outgrows the model's context of {self.tokenization.context} tokens"
-        return sample not in self.excluded
+def _as_list(given: Any) -> list[Any]:
+    """One value, or any sequence, array or tensor of them."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
-    def add_texts(
-        self, sample: int, old: Encoded, new: Encoded, spans: Edits, rate: float, cut: int | None = None
-    ) -> None:
-        """Add a pair of texts with known edits, each side cut to `cut` tokens."""
-        whole = old.ends, new.ends, spans
-        if cut is not None:
-            old, new = (side.cut(cut, self.protocol == "aligned") for side in (old, new))
-            spans = spans[(spans[:, 1] <= len(old.text)) & (spans[:, 3] <= len(new.text))]
-        clean, perturbed = self.with_bos(old.ids), self.with_bos(new.ids)
-        if not self.usable(sample, len(clean), len(perturbed)):
-            return
-        bos = len(clean) - len(old.ids), len(perturbed) - len(new.ids)
-        rows = by_index(len(clean), len(perturbed)) if self.protocol == "paper" else align(*whole, bos)
-        if cut is not None:
-            rows = rows[(rows[:, 0] < len(clean)) & (rows[:, 1] < len(perturbed))]
-        self._add(sample, (old.text, new.text), (clean, perturbed, rows), spans, "character", rate)
 
-    def add_own(self, clean: list[str], perturbed: list[str], max_tokens: int | None, first_sample: int = 0) -> None:
-        """Add the user's own texts, whose edits are found by a diff."""
-        _check_counts(clean, perturbed)
-        if max_tokens is not None:
-            check_count("max_tokens", max_tokens)
-        sides = zip(self.vocabulary.encode(clean), self.vocabulary.encode(perturbed), strict=True)
-        for sample, (old, new) in enumerate(sides, first_sample):
-            longest = max(len(old.ids), len(new.ids))
-            room = self.tokenization.context - max(len(self.tokenization.prefix_for(side.ids)) for side in (old, new))
-            if min(longest, max_tokens or longest) > room:
-                raise InputError(
-                    f"Pair {sample} has {longest} tokens and the model has room for {room}: "
-                    f"shorten it, or cut it with max_tokens={room}."
-                )
-            spans = diff(old.text, new.text)
-            self.add_texts(sample, old, new, spans, edited_share(spans, old.text), max_tokens)
-
-    def add_tokens(
-        self, sample: int, clean: Int[np.ndarray, " clean"], perturbed: Int[np.ndarray, " perturbed"]
-    ) -> None:
-        """Add a passage's ids and a copy that was edited in place. Both get the passage's BOS."""
-        old, new = self.with_bos(clean), self.with_bos(perturbed)
-        if self.usable(sample, len(old), len(new)):
-            self._add_by_index(sample, old, new, bos=len(old) - len(clean))
-
-    def add_own_tokens(
-        self, sample: int, clean: Int[np.ndarray, " clean"], perturbed: Int[np.ndarray, " perturbed"]
-    ) -> None:
-        """Add the user's whole id sequences. Where the two tokenize differently, index i is not one place in both."""
-        if not self.usable(sample, len(clean), len(perturbed)):
-            return
-        bos = int(clean[0] == perturbed[0] == self.vocabulary.bos)
-        old, new = self.vocabulary.spell(clean[bos:]), self.vocabulary.spell(perturbed[bos:])
-        resplit = old.text == new.text and not np.array_equal(clean, perturbed)
-        if self.protocol == "paper" or (len(clean) == len(perturbed) and not resplit):
-            self._add_by_index(sample, clean, perturbed, bos)
-            return
-        spans = diff(old.text, new.text)
-        rows = align(old.ends, new.ends, spans, (bos, bos))
-        self._add(
-            sample, (old.text, new.text), (clean, perturbed, rows), spans, "character", edited_share(spans, old.text)
+def _checked(answer: Any, name: str, pair: Pair) -> Answer:
+    size = pair.vocabulary.size
+    if isinstance(answer, str) and answer:
+        return as_passages(answer)[0]
+    if isinstance(answer, bool) or not isinstance(answer, Integral) or not 0 <= int(answer) < size:
+        raise InputError(
+            f"{name}= has {repr(answer)[:80]} for sample {pair.sample}: give a text, or a token id below {size}."
         )
-
-    def _add_by_index(
-        self, sample: int, clean: Int[np.ndarray, " clean"], perturbed: Int[np.ndarray, " perturbed"], bos: int
-    ) -> None:
-        rows = by_index(len(clean), len(perturbed))
-        n = len(rows)
-        changed = np.flatnonzero(clean[:n] != perturbed[:n])
-        spans = single_edits(changed)
-        if len(clean) != len(perturbed):
-            spans = np.vstack([spans, [n, len(clean), n, len(perturbed)]])
-        old, new = (self.vocabulary.decode(ids[bos:].tolist()) for ids in (clean, perturbed))
-        editable = max(1, int((~self.vocabulary.is_markup(clean[:n])).sum()))
-        self._add(sample, (old, new), (clean, perturbed, rows), spans, "token", len(changed) / editable)
-
-    def _add(
-        self, sample: int, texts: tuple[str, str], arrays: Iterable[np.ndarray], spans: Edits, unit: str, rate: float
-    ) -> None:
-        old, new, rows = map(torch.from_numpy, arrays)
-        self.items.append(Pair(sample, *texts, old, new, rows, spans, unit, rate, self.protocol, self.vocabulary))
-
-    def build(self, perturbation: str = "custom", rate: float = float("nan"), seed: int | None = None) -> Pairs:
-        excluded = dict(sorted(self.excluded.items()))
-        return Pairs(tuple(self.items), self.vocabulary, self.protocol, perturbation, float(rate), excluded, seed)
-
-
-def edited_share(spans: Edits, clean: str) -> float:
-    """Characters edited, counting the longer side of each edit, per clean character."""
-    return float((spans[:, 1::2] - spans[:, ::2]).max(1).sum() / max(1, len(clean)))
-
-
-def _check_counts(clean: Sequence[Any], perturbed: Sequence[Any]) -> None:
-    if len(clean) != len(perturbed):
-        raise InputError(f"There are {len(clean)} clean and {len(perturbed)} perturbed items: give one of each.")
+    return int(answer)
 
 
 def _id_rows(ids: Any, builder: PairBuilder) -> list[Int[np.ndarray, " pos"]]:

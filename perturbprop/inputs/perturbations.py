@@ -1,8 +1,8 @@
-"""`perturb`: passages to pairs, under either protocol."""
+"""`perturb`: passages or a task's questions to pairs, under either protocol."""
 
 import hashlib
-import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,57 +10,57 @@ import numpy as np
 
 from perturbprop.errors import InputError, check_choice, check_count, check_rate
 from perturbprop.inputs.alignment import diff
-from perturbprop.inputs.edits import PERTURBATIONS, TEXT_LEVEL, TOKEN_LEVEL, CannotAct, Edited, Noise, Synonyms
-from perturbprop.inputs.pairs import PairBuilder, Pairs, edited_share
-from perturbprop.inputs.texts import as_passages
-from perturbprop.inputs.vocabulary import Encoded
+from perturbprop.inputs.builder import PairBuilder, edited_share
+from perturbprop.inputs.kinds import PERTURBATIONS
+from perturbprop.inputs.kinds.record import CannotAct, Edited, Noise, Perturbation, Synonyms
+from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.windows import Window, Windows, windows
 
-Perturbation = Callable[[str, float, np.random.Generator], str]
+OwnFunction = Callable[[str, float, np.random.Generator], str]
+DEFAULT_RATE = 0.3
 
 
 def perturb(
     model: Any,
     texts: Any,
-    kind: str | Perturbation,
-    rate: float = 0.3,
+    kind: str | OwnFunction,
+    rate: float | None = None,
     seed: int = 0,
     *,
-    max_tokens: int = 128,
+    edits: int | None = None,
+    only: Any = None,
+    max_tokens: int | None = None,
     protocol: str = "aligned",
     synonyms: Synonyms | None = None,
+    name: str | None = None,
 ) -> Pairs:
-    """Perturb each text, and align it with its clean form.
+    """Perturb each text, or each question of a task, and align it with its clean form.
 
-    `kind` is `char`, `typo`, `token`, `shuffle`, `word`, `synonym`, or a function `(text, rate, rng) -> str`.
-    `synonyms` replaces WordNet with a function from a lower-case word to its synonyms.
+    Args:
+        model: Its tokenizer reads the texts.
+        texts: Passages, or a task from `load_task`. Of a task's prompts, only the question is edited.
+        kind: `char`, `typo`, `token`, `shuffle`, `word`, `synonym`, `delete`, `insert`, `swap`, `case`, `space`,
+            `homoglyph`, `split`, or a function `(text, rate, rng) -> str`.
+        rate: The share of letters, words or tokens to edit: 0.3, unless `edits` is given.
+        seed: With the kind and the text, it decides the edits.
+        edits: An exact number of edits for each text. A text that has no room for them is excluded.
+        only: Where the edits may fall: for each text or for all, a word (wherever it stands whole), a span
+            `(start, end)` of characters, or a compiled regex.
+        max_tokens: Passages are cut to this many tokens, by default 128. A task's prompts are never cut.
+        protocol: `aligned`, or `paper` to compare with the published figures.
+        synonyms: Replaces WordNet with a function from a lower-case word to its synonyms.
+        name: What the `perturbation` column calls these pairs, by default the kind.
+
+    Returns:
+        The pairs. With `edits`, their `rate` is the mean rate that those edits come to.
+
+    Example:
+        >>> pairs = pp.perturb(model, ["The capital of France is"], "swap", edits=1, only="France")
     """
     builder = PairBuilder(model, protocol)
-    return make_pairs(builder, windows(builder, as_passages(texts), max_tokens), kind, rate, seed, synonyms).announced()
-
-
-class Windows(dict[int, Encoded]):
-    """The span of each usable sample that gets perturbed, and how many tokens are kept afterwards."""
-
-    cut: int | None = None
-
-
-def windows(builder: PairBuilder, passages: list[str], max_tokens: int, first_sample: int = 0) -> Windows:
-    """Under `aligned` the first `max_tokens` of each passage; under `paper` all of it, to be cut later."""
-    check_count("max_tokens", max_tokens)
-    spans, length = Windows(), min(max_tokens, builder.tokenization.room)
-    encoded = builder.vocabulary.encode(passages)
-    if length < max_tokens and any(len(one.ids) > length for one in encoded):
-        warnings.warn(f"The model has room for {length} tokens of text, so passages are cut there.", stacklevel=3)
-    if builder.protocol == "paper":
-        spans.cut = length
-    for sample, whole in enumerate(encoded, first_sample):
-        span = whole if spans.cut else whole.cut(length)
-        if span is not whole and span.text[-1:].isspace():
-            # Trailing spaces split differently once nothing follows them.
-            span = builder.vocabulary.encode([span.text])[0].cut(length)
-        if builder.usable(sample, len(builder.with_bos(span.ids[:length]))):
-            spans[sample] = span
-    return spans
+    found = windows(builder, texts, max_tokens, only=only)
+    pairs = make_pairs(builder, found, kind, rate, seed, synonyms, edits)
+    return replace(pairs, perturbation=name or pairs.perturbation).announced()
 
 
 def passage_rng(seed: int, kind: str, text: str) -> np.random.Generator:
@@ -69,61 +69,82 @@ def passage_rng(seed: int, kind: str, text: str) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(digest[:16]))
 
 
+def checked_rate(rate: float | None, edits: int | None, protocol: str) -> float:
+    """The rate to perturb at, which is NaN where an exact number of edits takes its place."""
+    if edits is None:
+        check_rate(DEFAULT_RATE if rate is None else rate)
+        return DEFAULT_RATE if rate is None else rate
+    check_count("edits", edits, least=0)
+    if rate is not None:
+        raise InputError(f"Both rate={rate} and edits={edits} say how much to edit: give one of them.")
+    if protocol == "paper":
+        raise InputError("The paper protocol cuts a text after editing it, which would lose edits: use 'aligned'.")
+    return float("nan")
+
+
 def make_pairs(
     builder: PairBuilder,
-    spans: Windows,
-    kind: str | Perturbation,
-    rate: float,
+    found: Windows,
+    kind: str | OwnFunction,
+    rate: float | None,
     seed: int,
     synonyms: Synonyms | None = None,
+    edits: int | None = None,
 ) -> Pairs:
     """Perturb the windows. Unlike `perturb`, this is silent about exclusions and may return no pair."""
-    check_rate(rate)
+    rate = checked_rate(rate, edits, builder.protocol)
     check_count("seed", seed, least=0)
-    if callable(kind):
-        name, edit = getattr(kind, "__name__", "custom"), _own(kind)
-    else:
+    if not callable(kind):
         check_choice("perturbation", kind, PERTURBATIONS)
-        name, edit = kind, TEXT_LEVEL.get(kind)  # type: ignore[assignment]
+    record = _own(kind) if callable(kind) else PERTURBATIONS[kind]
+    if edits is not None and not record.countable:
+        raise InputError(f"{record.name!r} makes no separate edits that edits= could count: give it a rate.")
 
     edited: dict[int, Edited] = {}
-    vocabulary = builder.vocabulary
-    for sample, span in spans.items():
-        editable = ~vocabulary.is_markup(span.ids)
-        if edit is not None:
-            editable = _by_character(editable, span)
-        noise = Noise(passage_rng(seed, name, span.text), rate, builder.protocol, vocabulary, editable, synonyms)
+    vocabulary, idle = builder.vocabulary, rate == 0 or edits == 0
+    for sample, window in found.items():
+        _, ids, ends = window.encoded
+        by_token = record.level == "token"
+        editable = window.editable_tokens(vocabulary) if by_token else window.editable_characters(vocabulary)
+        rng = passage_rng(seed, record.name, window.text)
+        noise = Noise(rng, rate, builder.protocol, vocabulary, editable, synonyms, edits, ends - window.start)
         try:
-            if rate and not editable.any():
-                raise CannotAct("the text holds nothing but special tokens")
-            if edit is None:
-                ids = TOKEN_LEVEL[name](span.ids, noise) if rate else span.ids
-                builder.add_tokens(sample, span.ids[: spans.cut], ids[: spans.cut])
+            if not idle and not editable.any():
+                raise CannotAct(_nothing_editable(window, builder))
+            if by_token:
+                new = ids if idle else record.function(ids, noise)
+                builder.add_tokens(sample, window.encoded, new, editable, found.cut)
             else:
-                edited[sample] = edit(span.text, noise) if rate else Edited(span.text, diff("", ""), 0.0)
+                edited[sample] = Edited(window.text, diff("", ""), 0.0) if idle else record.function(window.text, noise)
         except CannotAct as reason:
             builder.excluded[sample] = str(reason)
 
-    encoded = vocabulary.encode([one.text for one in edited.values()])
-    for (sample, one), new in zip(edited.items(), encoded, strict=True):
-        old = spans[sample]
+    whole = [_in_place(one, found[sample]) for sample, one in edited.items()]
+    encoded = vocabulary.encode([one.text for one in whole])
+    for sample, one, new in zip(edited, whole, encoded, strict=True):
+        old = found[sample].encoded
         if not callable(kind) and vocabulary.is_markup(new.ids).sum() > vocabulary.is_markup(old.ids).sum():
             builder.excluded[sample] = "the edits happened to spell a special token"
         else:
-            builder.add_texts(sample, old, new if len(one.spans) else old, one.spans, one.achieved_rate, spans.cut)
-    return builder.build(name, rate, seed)
+            builder.add_texts(sample, old, new if len(one.spans) else old, one.spans, one.achieved_rate, found.cut)
+    return Pairs.collected(builder, record.name, rate, seed, edits)
 
 
-def _by_character(by_token: np.ndarray, span: Encoded) -> np.ndarray:
-    """A mask over tokens as a mask over characters."""
-    mask = np.ones(len(span.text), dtype=bool)
-    for token in np.flatnonzero(~by_token):
-        mask[span.ends[token - 1] if token else 0 : span.ends[token]] = False
-    return mask
+def _nothing_editable(window: Window, builder: PairBuilder) -> str:
+    if window.editable_characters(builder.vocabulary).any():
+        return "no whole token lies in the part that may be edited"
+    return "the text holds nothing but special tokens"
 
 
-def _own(function: Perturbation) -> Callable[[str, Noise], Edited]:
-    """A user's function, called on each stretch of text between special tokens."""
+def _in_place(edited: Edited, window: Window) -> Edited:
+    """An edited question back inside its prompt."""
+    whole = window.encoded.text
+    text = whole[: window.start] + edited.text + whole[window.end :]
+    return Edited(text, edited.spans + window.start, edited.achieved_rate)
+
+
+def _own(function: OwnFunction) -> Perturbation:
+    """A user's function, called on each stretch of text that may be edited."""
 
     def edit(text: str, noise: Noise) -> Edited:
         new = ""
@@ -135,4 +156,5 @@ def _own(function: Perturbation) -> Callable[[str, Noise], Edited]:
         spans = diff(text, new)
         return Edited(new, spans, edited_share(spans, text))
 
-    return edit
+    name = getattr(function, "__name__", "custom")
+    return Perturbation(name, edit, "text", False, 1, "Your own function.", countable=False)

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
-from importlib.resources import files
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -52,7 +51,7 @@ def load_texts(source: Any, n: int | None = None, *, column: str | None = None, 
         if source == "wikitext2":
             return select_as_paper(_download_wikitext(), n, seed)
         source = _bundled("sample.txt").splitlines()
-    table = _open(source, [] if column is None else [column], sides=1)
+    table = open_table(source, [] if column is None else [column], sides=1)
     passages = _passages(table.text_column() if column is None else table.column(column), table.origin)
     if not passages:
         raise InputError(f"{table.origin} has no passages: give at least one.")
@@ -83,7 +82,7 @@ def load_pairs(
     """
     given = {"clean": clean, "perturbed": perturbed, "correct": correct, "incorrect": incorrect}
     candidates = {role: _PAIR_COLUMNS[role] if name is None else [name] for role, name in given.items()}
-    table = _open(source, [*candidates["clean"], *candidates["perturbed"]], sides=2)
+    table = open_table(source, [*candidates["clean"], *candidates["perturbed"]], sides=2)
     if table.names is None and not any(given.values()):
         if table.width != 2 and table.values(0):
             raise InputError(f"{table.origin} has {table.width} value(s) a row: give a clean and a perturbed text.")
@@ -146,8 +145,12 @@ def unrelated_text() -> str:
     return _bundled("unrelated.txt").strip()
 
 
+def bundled_path(name: str) -> Path:
+    return Path(__file__).with_name("data") / name
+
+
 def _bundled(name: str) -> str:
-    return files(__package__).joinpath("data", name).read_text("utf-8")
+    return bundled_path(name).read_text("utf-8")
 
 
 def _download_wikitext() -> list[str]:
@@ -162,7 +165,7 @@ def _download_wikitext() -> list[str]:
         ) from error
 
 
-def _open(source: Any, wanted: Sequence[str], sides: int) -> Table:
+def open_table(source: Any, wanted: Sequence[str], sides: int) -> Table:
     if isinstance(source, str | os.PathLike):
         return read_table(None if source == "-" else Path(os.path.expanduser(source)), wanted, sides)
     return from_object(source, f"The {type(source).__name__}")
@@ -174,10 +177,10 @@ def _check_available(n: int, count: int, origin: str) -> None:
 
 
 def _passages(values: Iterable[object], origin: str) -> list[str]:
-    return [_passage(value, index, origin) for index, value in enumerate(values)]
+    return [as_passage(value, index, origin) for index, value in enumerate(values)]
 
 
-def _passage(value: object, index: int, origin: str) -> str:
+def as_passage(value: object, index: int, origin: str) -> str:
     if not isinstance(value, str):
         # pandas' missing values are known by name, so that checking a list does not import pandas.
         if value is None or type(value).__name__ in ("NAType", "NaTType"):

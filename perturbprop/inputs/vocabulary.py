@@ -2,15 +2,18 @@
 
 import codecs
 import hashlib
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 from jaxtyping import Bool, Int
+from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from tokenizers.decoders import ByteLevel
 
@@ -54,6 +57,8 @@ class Vocabulary:
         backend.post_processor = None
         backend.encode_special_tokens = tokenizer.split_special_tokens
         self._backend = backend
+        # Weak, since the cache of vocabularies below is keyed by the tokenizer and must not keep it alive.
+        self._tokenizer: Any = ref(tokenizer)
         self._added = backend.get_added_tokens_decoder()
         self.sizes = len(tokenizer), embedded
         self.size = min(self.sizes)
@@ -103,6 +108,17 @@ class Vocabulary:
                 encoded.append(Encoded(text, ids, _ends(text, one.offsets)))
         return encoded
 
+    def encode_parts(self, text: str, cuts: Sequence[int]) -> Encoded:
+        """A text whose parts between the cuts are each tokenized alone, so that no token reaches across a cut."""
+        _, first_ids, first_ends = self.encode([text[: cuts[0]]])[0]
+        ids, ends = [first_ids], [first_ends]
+        for start, end in pairwise([*cuts, len(text)]):
+            # After a line break, as in `encode_after`, SentencePiece puts no space before the part.
+            part = self.encode(["\n" + text[start:end]])[0]
+            ids.append(part.ids[part.ends > 1])
+            ends.append(part.ends[part.ends > 1] + start - 1)
+        return Encoded(text, np.concatenate(ids), np.concatenate(ends))
+
     def encode_after(self, prompt: str, answer: str) -> list[int]:
         """The tokens of `answer` where it continues `prompt`, whose own tokens stay as they are.
 
@@ -114,6 +130,48 @@ class Vocabulary:
             if whole[: len(before)] == before:
                 return whole[len(before) :]
         return self.encode([answer])[0].ids.tolist()
+
+    def chat_prompt(self, message: str, system: str | None) -> str:
+        """The chat template around a user's message, up to where the model's reply begins."""
+        tokenizer = self._tokenizer()
+        if not tokenizer.chat_template:
+            raise InputError(
+                "chat=True needs a chat template, and this model's tokenizer has none: "
+                "use an instruction-tuned model, or a plain template without chat."
+            )
+        turns = [("system", system), ("user", message)]
+        messages = [{"role": role, "content": content} for role, content in turns if content is not None]
+        try:
+            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except TemplateError as error:
+            remedy = "correct the template" if system is None else "move the system prompt into template="
+            raise InputError(f"The model's chat template refuses this chat ({str(error)[:200]!r}): {remedy}.") from None
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        """Whether the tokenizer, as its makers published it, starts a text with a BOS.
+
+        TransformerLens sets every tokenizer to add one, so the original is read again from its files. Of a tokenizer
+        that was built in memory, only the arguments that it was built with are left.
+        """
+        from transformers import AutoTokenizer
+
+        tokenizer = self._tokenizer()
+        settings = tokenizer.init_kwargs
+        # The vocabulary's folder holds the very revision that was loaded.
+        for source in filter(None, [os.path.dirname(settings.get("vocab_file") or ""), tokenizer.name_or_path]):
+            for offline in (True, False):
+                try:
+                    original = AutoTokenizer.from_pretrained(source, local_files_only=offline, trust_remote_code=False)
+                except (OSError, ValueError):
+                    continue
+                return original("a")["input_ids"][0] == self.bos
+        if tokenizer.name_or_path:
+            raise InputError(
+                f"Cannot read the tokenizer of {tokenizer.name_or_path!r} again, to see whether it adds a BOS: "
+                "give load_task bos=True or bos=False."
+            )
+        return bool(settings.get("add_bos_token"))
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self._backend.decode(ids, skip_special_tokens=False)

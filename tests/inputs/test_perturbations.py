@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import perturbprop as pp
-from perturbprop.inputs.edits import PERTURBATIONS
+from perturbprop.inputs.kinds import PAPER_PERTURBATIONS, PERTURBATIONS
 from tests.models import boot, tiny, tiny_hf
 
 
@@ -17,13 +17,14 @@ from tests.models import boot, tiny, tiny_hf
 def test_rate_zero_changes_nothing_and_randomness_follows_the_text(model, texts, kind, protocol):
     options = {"max_tokens": 24, "protocol": protocol}
     assert all(pair.unchanged and not pair.edits for pair in pp.perturb(model, texts[:4], kind, 0, **options))
+    rate = 0.9 if kind in PAPER_PERTURBATIONS else 0.2  # at 0.9, every letter that can be deleted is
     among, alone = (
-        pp.perturb(model, texts[:6], kind, 0.9, **options)[5],
-        pp.perturb(model, texts[5], kind, 0.9, **options)[0],
+        pp.perturb(model, texts[:6], kind, rate, **options)[5],
+        pp.perturb(model, texts[5], kind, rate, **options)[0],
     )
     assert torch.equal(among.perturbed_tokens, alone.perturbed_tokens)
     assert not torch.equal(
-        alone.perturbed_tokens, pp.perturb(model, texts[5], kind, 0.9, seed=1, **options)[0].perturbed_tokens
+        alone.perturbed_tokens, pp.perturb(model, texts[5], kind, rate, seed=1, **options)[0].perturbed_tokens
     )
 
 
@@ -99,7 +100,7 @@ def test_own_function(model):
 
 def test_hash_seed_does_not_matter():
     code = (
-        "from perturbprop.inputs.edits import *; from perturbprop.inputs.perturbations import passage_rng;"
+        "from perturbprop.inputs.kinds.words import *; from perturbprop.inputs.perturbations import passage_rng;"
         "print(synonym('big red dog', Noise(passage_rng(0, 'k', 't'), 1, "
         "'aligned', None, np.ones(11, bool), lambda w: set('abcdefgh'))).text)"
     )

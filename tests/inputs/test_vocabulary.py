@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import perturbprop as pp
-from perturbprop.inputs.edits import PERTURBATIONS
+from perturbprop.inputs.kinds import PERTURBATIONS
 from tests import oracle
 from tests.models import END, boot, pretrained, sentencepiece, tiny_hf, tiny_sentencepiece, tokenizer
 

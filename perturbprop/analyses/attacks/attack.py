@@ -10,10 +10,11 @@ import torch
 from perturbprop.analyses.attacks.search import Search, Strategy
 from perturbprop.engine.model import PRECISIONS, Model, as_model
 from perturbprop.errors import check_choice, check_count, check_rate
-from perturbprop.inputs.edits import Noise
-from perturbprop.inputs.pairs import PairBuilder, Pairs
-from perturbprop.inputs.perturbations import passage_rng, windows
-from perturbprop.inputs.texts import as_passages
+from perturbprop.inputs.builder import PairBuilder
+from perturbprop.inputs.kinds.record import Noise
+from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.perturbations import passage_rng
+from perturbprop.inputs.windows import windows
 from perturbprop.progress import progress_bar
 from perturbprop.results.conclusions import ATTACK, CONTROL
 
@@ -30,7 +31,8 @@ def hotflip(
     candidates: int = 50,
     search: str = "exact",
     objective: str = "nll",
-    max_tokens: int = 128,
+    only: Any = None,
+    max_tokens: int | None = None,
     protocol: str = "aligned",
     precision: str | None = None,
     progress: bool = True,
@@ -40,10 +42,11 @@ def hotflip(
     `search="fast"` also shortlists tokens for their own surprisal, scores the shortlist on the next few tokens,
     and verifies only the best few.
     `objective="untouched"` counts only the tokens outside the positions chosen at the start.
+    `texts`, `only` and `max_tokens` are as for `perturb`: of a task's prompts, only the question is attacked.
     """
     model = as_model(model)
     strategy = make_strategy(model, candidates, search, objective, precision)
-    attack, control = make_attacks(model, as_passages(texts), rate, seed, strategy, max_tokens, protocol, progress)
+    attack, control = make_attacks(model, texts, rate, seed, strategy, max_tokens, protocol, progress, only=only)
     return attack.announced(), control
 
 
@@ -59,26 +62,28 @@ def make_strategy(model: Model, candidates: int, search: str, objective: str, pr
 
 def make_attacks(
     model: Model,
-    passages: list[str],
+    texts: Any,
     rate: float,
     seed: int,
     strategy: Strategy,
-    max_tokens: int,
+    max_tokens: int | None,
     protocol: str,
     progress: bool,
     first_sample: int = 0,
+    only: Any = None,
 ) -> tuple[Pairs, Pairs]:
     """Unlike `hotflip`, this is silent about exclusions and may return no pair."""
     check_rate(rate)
     check_count("seed", seed, least=0)
     attacks, controls = PairBuilder(model, protocol), PairBuilder(model, protocol)
-    spans, ordinary = windows(attacks, passages, max_tokens, first_sample), model.vocabulary.ordinary
+    spans, ordinary = windows(attacks, texts, max_tokens, first_sample, only), model.vocabulary.ordinary
     controls.excluded.update(attacks.excluded)
+    controls.prompts.update(attacks.prompts)
     plans = []
-    for sample, span in spans.items():
-        ids, rng = span.ids[: spans.cut], passage_rng(seed, "hotflip", span.text)
-        clean = attacks.with_bos(ids)
-        editable = ~model.vocabulary.is_markup(clean)
+    for sample, window in spans.items():
+        ids, rng = window.encoded.ids[: spans.cut], passage_rng(seed, "hotflip", window.text)
+        clean = attacks.with_bos(sample, ids)
+        editable = np.pad(window.editable_tokens(model.vocabulary)[: spans.cut], (len(clean) - len(ids), 0))
         count = Noise(rng, rate, protocol, model.vocabulary, editable).count(editable.sum())
         # Nothing is predicted from the last token, so its gradient is zero.
         free = np.flatnonzero(editable[: len(clean) - (protocol == "aligned")])
@@ -99,7 +104,9 @@ def make_attacks(
                 random_token = rng.choice(ordinary[ordinary != clean[position]])
                 control[position] = random_token if step["accepted"] else clean[position]
                 bar.update()
-            attacks.add_tokens(sample, clean[bos:], np.array(search.tokens[bos:].tolist()))
-            attacks.items[-1] = replace(attacks.items[-1], steps=tuple(steps))
-            controls.add_tokens(sample, clean[bos:], control[bos:])
-    return attacks.build(ATTACK, rate, seed), controls.build(CONTROL, rate, seed)
+            encoded, editable = spans[sample].encoded, spans[sample].editable_tokens(model.vocabulary)
+            attacks.add_tokens(sample, encoded, np.array(search.tokens[bos:].tolist()), editable, spans.cut)
+            controls.add_tokens(sample, encoded, control[bos:], editable, spans.cut)
+            if sample not in attacks.excluded:
+                attacks.items[-1] = replace(attacks.items[-1], steps=tuple(steps))
+    return Pairs.collected(attacks, ATTACK, rate, seed), Pairs.collected(controls, CONTROL, rate, seed)
