@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from perturbprop.results.figures.heatmaps import plot_heads
     from perturbprop.results.files import save_figure
     from perturbprop.results.heads import relate_heads
+    from perturbprop.study.api import Study
     from perturbprop.study.folder import load_study
-    from perturbprop.study.settings import Study
 
 __version__ = "0.1.0"
 
@@ -38,7 +38,7 @@ _HOMES = {
     "Model": "engine.model",
     "Pair": "inputs.pair",
     "Pairs": "inputs.pairs",
-    "Study": "study.settings",
+    "Study": "study.api",
     "Task": "inputs.tasks",
     "cache": "analyses.caching",
     "causal_test": "analyses.patching.causal",

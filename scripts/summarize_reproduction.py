@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 import perturbprop as pp
+from perturbprop.paper.claims import judge
 from perturbprop.results.files import save_table
-from perturbprop.study.claims import judge
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("study", type=Path)

@@ -1,6 +1,7 @@
 """The commands. Each checks what it can before it loads a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,8 +14,9 @@ from perturbprop.cli.terminal import say, show_table
 from perturbprop.errors import InputError
 
 if TYPE_CHECKING:
+    from perturbprop.study.api import Study
     from perturbprop.study.folder import StudyResults
-    from perturbprop.study.settings import Study
+    from perturbprop.study.plan import Plan
 
 
 def _given(**settings: Any) -> dict[str, Any]:
@@ -30,25 +32,41 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     return _given(**{name: value for name, value in flags.items() if name in pp.Study.model_fields})
 
 
-def _execute(studies: Sequence["Study"], flags: dict[str, Any], out: Path) -> "StudyResults | None":
+def _execute(
+    studies: Sequence["Study"], flags: dict[str, Any], out: Path, show: Callable[["StudyResults", "Plan"], None]
+) -> int:
+    """Run the studies and `show` their results, or print their estimate. Returns the exit status."""
+    import pandas as pd
+
+    from perturbprop.study.estimate import estimate
+    from perturbprop.study.plan import Plan
+    from perturbprop.study.runner import run_plans
+
+    plans = [Plan(study) for study in studies]
     if flags["dry_run"]:
-        import pandas as pd
-
-        plan = pd.concat([study.dry_run(out) for study in studies])
-        show_table(plan.round({"seconds": 0}).astype({"seconds": int}))
+        left = pd.concat([estimate(plan, out) for plan in plans])
+        show_table(left.round({"seconds": 0}).astype({"seconds": int}))
         say(
-            f"{int(plan['units'].sum())} units to compute: about "
-            f"{plan['seconds'].sum() / 60:.1f} minutes in one process."
+            f"{int(left['units'].sum())} units to compute: about {left['seconds'].sum() / 60:.1f} minutes in one process."
         )
-        return None
-    from perturbprop.study.runner import run_studies
-
-    return run_studies(studies, out, flags["workers"], flags["scheduler"], flags["progress"])
-
-
-def _finish(results: "StudyResults", studies: Sequence["Study"]) -> int:
+        return 0
+    results = run_plans(plans, out, flags["workers"], flags["scheduler"], flags["progress"])
+    show(results, plans[0])
     say(f"Report: {results.folder / 'report.html'}")
-    return int(any(str(model) in results.failures for study in studies for model in study.models))
+    return int(any(name in results.failures for plan in plans for name in plan.sources))
+
+
+def _show_findings(results: "StudyResults", plan: "Plan") -> None:
+    for finding in results.asked_by(plan).findings:
+        say(f"- {finding}")
+
+
+def _show_sweep(results: "StudyResults", plan: "Plan") -> None:
+    sweep = results.asked_by(plan).patching
+    show_table(sweep.highlights().head(15))
+    if "screened" in sweep.frame:
+        say()
+        show_table(sweep.agreement())
 
 
 def run(
@@ -56,8 +74,13 @@ def run(
         Path | None, Argument(help="A TOML study file. Flags override it.", show_default=False)
     ] = None,
     models: o.Models = None,
+    revisions: o.Revisions = None,
     texts: o.Texts = None,
     pairs: o.PairsFile = None,
+    clean: o.Clean = None,
+    perturbed: o.Perturbed = None,
+    correct: o.Correct = None,
+    incorrect: o.Incorrect = None,
     n: o.N = None,
     column: o.Column = None,
     perturbations: o.Kinds = None,
@@ -74,7 +97,7 @@ def run(
         Path | None, flag("The study's folder; running again resumes. Default: under outputs/.", metavar="DIR")
     ] = None,
     protocol: o.Protocol = None,
-    seed: o.Seed = None,
+    seeds: o.Seeds = None,
     max_tokens: o.MaxTokens = None,
     generate: o.Generate = None,
     metrics: o.Metrics = None,
@@ -105,18 +128,18 @@ def run(
         hotflip=_given(passages=hotflip_passages, search=search, candidates=candidates, objective=objective),
     )
     study = pp.Study.from_toml(study_file, **settings) if study_file else pp.Study(**settings)
-    results = _execute([study], flags, out or Path("outputs", study_file.stem if study_file else "study"))
-    if results is None:
-        return 0
-    for finding in results.findings:
-        say(f"- {finding}")
-    return _finish(results, [study])
+    return _execute([study], flags, out or Path("outputs", study_file.stem if study_file else "study"), _show_findings)
 
 
 def patch(
     models: o.Models = None,
+    revisions: o.Revisions = None,
     texts: o.Texts = None,
     pairs: o.PairsFile = None,
+    clean: o.Clean = None,
+    perturbed: o.Perturbed = None,
+    correct: o.Correct = None,
+    incorrect: o.Incorrect = None,
     n: o.N = None,
     column: o.Column = None,
     perturbations: o.Kinds = None,
@@ -137,7 +160,7 @@ def patch(
     top: Annotated[int | None, flag("How many cells screening patches exactly. Default: 20.", metavar="N")] = None,
     out: o.Folder = Path("outputs/patch"),
     protocol: o.Protocol = None,
-    seed: o.Seed = None,
+    seeds: o.Seeds = None,
     max_tokens: o.MaxTokens = None,
     generate: o.Generate = None,
     device: o.Device = None,
@@ -167,33 +190,25 @@ def patch(
     )
     defaults = {} if pairs else {"perturbations": "token"}
     study = pp.Study(**defaults | _settings(flags), analyses="patching", patching=sweep)
-    results = _execute([study], flags, out)
-    if results is None:
-        return 0
-    show_table(results.patching.highlights().head(15))
-    if study.patching.method == "screened":
-        say()
-        show_table(results.patching.agreement())
-    return _finish(results, [study])
+    return _execute([study], flags, out, _show_sweep)
 
 
 def _prepare(flags: dict[str, Any]) -> tuple["Study", list[str], Any]:
     """Checked settings and texts, and only then the model."""
     from perturbprop.results.files import check_table_path
+    from perturbprop.study.outputs import check_not_an_input
 
     study = pp.Study(**_settings(flags))
     if flags["out"] is not None:
-        check_table_path(flags["out"])
+        check_not_an_input([check_table_path(flags["out"])], [study.texts])
     texts = pp.load_texts(study.texts, study.n, column=study.column)
-    return (
-        study,
-        texts,
-        pp.load_model(flags["model"], **study.model_dump(include={"device", "dtype", "engine", "trust_remote_code"})),
-    )
+    options = study.model_dump(include={"device", "dtype", "engine", "trust_remote_code"})
+    return study, texts, pp.load_model(flags["model"], revision=flags["revision"], **options)
 
 
 def perturb(
     model: o.Model = "gpt2",
+    revision: o.Revision = None,
     texts: o.Texts = None,
     n: o.N = None,
     column: o.Column = None,
@@ -201,7 +216,7 @@ def perturb(
     rates: o.Rates = None,
     out: o.TableFile = None,
     protocol: o.Protocol = None,
-    seed: o.Seed = None,
+    seeds: o.Seeds = None,
     max_tokens: o.MaxTokens = None,
     trust_remote_code: o.Trust = False,
 ) -> None:
@@ -214,8 +229,8 @@ def perturb(
     window: dict[str, Any] = {"max_tokens": study.max_tokens or 128, "protocol": study.protocol}
     frames = []
     for kind in study.perturbations:
-        for rate in study.rates:
-            made = pp.perturb(loaded, passages, kind, rate, study.seed, **window)
+        for rate, seed in product(study.rates, study.seeds):
+            made = pp.perturb(loaded, passages, kind, rate, seed, **window)
             say(repr(made)[1:-1])
             if out is not None:
                 frames.append(made.to_frame().assign(**made.condition))
@@ -233,6 +248,7 @@ def perturb(
 
 def heads(
     model: o.Model = "gpt2",
+    revision: o.Revision = None,
     texts: o.Texts = None,
     n: o.N = None,
     column: o.Column = None,
@@ -247,13 +263,13 @@ def heads(
     progress: o.Progress = True,
 ) -> None:
     """Score every head, and show the top five by each score."""
-    study, passages, loaded = _prepare(dict(locals()))
+    study, passages, loaded = _prepare({**locals(), "seeds": seed})
     scores = pp.head_scores(
         loaded,
         passages,
         protocol=study.protocol,
         max_tokens=study.max_tokens or 128,
-        seed=study.seed,
+        seed=study.seeds[0],
         progress=progress,
     )
     top = scores.highlights()
@@ -272,9 +288,9 @@ def report(
     results = pp.load_study(folder)
     if not results.frames:
         raise InputError(f"{folder} holds no results yet: run the study again.")
-    say(f"Report: {results.write_report()}")
-    if csv:
+    if csv:  # first, so that nothing is written if it is refused
         say(f"Tables: {results.export_csv()}")
+    say(f"Report: {results.write_report()}")
 
 
 def reproduce(
@@ -292,6 +308,10 @@ def reproduce(
     shortlists: Annotated[
         list[int] | None, flag("Only this length of shortlist; repeatable.", "--shortlist", metavar="N")
     ] = None,
+    rates: Annotated[
+        list[float] | None,
+        flag("Only this of the paper's rates: 0.05, 0.3 or 0.5; repeatable.", "--rate", metavar="RATE"),
+    ] = None,
     out: o.Folder = Path("outputs/reproduction"),
     protocol: Annotated[str | None, flag("paper (the default), or aligned to see what changes.")] = None,
     device: o.Device = None,
@@ -302,17 +322,17 @@ def reproduce(
 ) -> int:
     """Run the paper's study, and judge each of its figures and claims."""
     flags = dict(locals())
-    from perturbprop.results.files import save_table
-    from perturbprop.study.claims import MODELS, judge
-    from perturbprop.study.reproduction import paper_studies
+    from perturbprop.paper.claims import MODELS, judge
+    from perturbprop.paper.reproduction import paper_studies
+    from perturbprop.study.outputs import check_exportable, check_not_an_input, export
 
-    studies = paper_studies(
-        models or MODELS, texts, n, **_given(analyses=analyses, shortlists=shortlists, protocol=protocol, device=device)
-    )
-    results = _execute(studies, flags, out)
-    if results is None:
-        return 0
-    verdicts = judge(results)
-    save_table(verdicts, out / "verdicts.csv")
-    show_table(verdicts)
-    return _finish(results, studies)
+    def show_verdicts(results: "StudyResults", plan: "Plan") -> None:
+        """Runs into one folder add up to the paper's study, so the claims are judged on all that it holds."""
+        verdicts = judge(results)
+        export(out, {"verdicts.csv": verdicts})
+        show_table(verdicts)
+
+    check_not_an_input([out / "verdicts.csv", *out.glob("*.parquet")], [texts])
+    check_exportable(out, ["verdicts.csv"])
+    narrowed = _given(analyses=analyses, shortlists=shortlists, rates=rates, protocol=protocol, device=device)
+    return _execute(paper_studies(models or MODELS, texts, n, **narrowed), flags, out, show_verdicts)

@@ -12,12 +12,20 @@ def flag(help: str, *names: str, metavar: str = "NAME") -> Any:
 
 Model = Annotated[str, Option(help="A Hub name or a folder.", metavar="NAME")]
 Models = Annotated[list[str] | None, flag("A Hub name or a folder; repeatable. Default: gpt2.", "--model")]
+Revision = Annotated[str | None, flag("A Hub branch, tag or commit of the model.")]
+Revisions = Annotated[
+    list[str] | None, flag("Run each model at this Hub branch, tag or commit; repeatable.", "--revision")
+]
 Texts = Annotated[
     str | None, flag("A file, '-' for standard input, 'wikitext2', or by default 'sample'.", metavar="SOURCE")
 ]
 PairsFile = Annotated[
     str | None, flag("Your own pairs: a file with columns clean and perturbed, or '-'.", metavar="FILE")
 ]
+Clean = Annotated[str | None, flag("The pairs' column of clean texts.")]
+Perturbed = Annotated[str | None, flag("The pairs' column of perturbed texts.")]
+Correct = Annotated[str | None, flag("The pairs' column of correct answers.")]
+Incorrect = Annotated[str | None, flag("The pairs' column of incorrect answers.")]
 N = Annotated[int | None, flag("Use a seeded sample of this many passages. Default: all.", "--n", metavar="N")]
 Column = Annotated[str | None, flag("The column that holds the passages.")]
 Kinds = Annotated[list[str] | None, flag("char, typo, token, shuffle, word or synonym; repeatable.", "--perturbation")]
@@ -25,7 +33,8 @@ Rates = Annotated[
     list[float] | None, flag("A fraction from 0 to 1; repeatable. Default: 0.3.", "--rate", metavar="RATE")
 ]
 Protocol = Annotated[str | None, flag("aligned (the default) or paper.")]
-Seed = Annotated[int | None, flag("Seeds the perturbations. Default: 0.", metavar="N")]
+Seed = Annotated[int | None, flag("Seeds the random tokens that are scored. Default: 0.", metavar="N")]
+Seeds = Annotated[list[int] | None, flag("Seeds the perturbations; repeatable. Default: 0.", "--seed", metavar="N")]
 MaxTokens = Annotated[
     int | None, flag("Cut passages to this many tokens. Default: 128; own pairs are not cut.", metavar="N")
 ]

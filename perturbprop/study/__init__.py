@@ -1,1 +1,1 @@
-"""Studies: settings, the plan of units, the work, the store, and where it runs."""
+"""Studies: settings are planned into units, workers compute them, and a folder stores them. Start at `api.py`."""

@@ -2,58 +2,103 @@
 
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from perturbprop.engine.model import as_model
 from perturbprop.errors import InputError
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.report.findings import findings
 from perturbprop.report.page import write_report
-from perturbprop.results.files import save_table
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import matching
-from perturbprop.study.store import Store
+from perturbprop.study.manifest import Manifest
+from perturbprop.study.outputs import export
+from perturbprop.study.plan import Plan
+from perturbprop.study.store import MANIFEST, Store
+from perturbprop.study.units import Condition
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StudyResults(StudyTables):
     """A study folder's tables. `frames` holds them all by name."""
 
-    folder: Path
+    store: Store
 
     @classmethod
     def read(cls, store: Store) -> "StudyResults":
         frames, missing = store.collect()
-        columns = ["model", "kind", "perturbation", "rate", "variant", "start", "stop"]
-        lacking = pd.DataFrame([unit.record() for unit in missing], columns=columns).rename(
-            columns={"kind": "analysis"}
+        lacking = pd.DataFrame(
+            [(u.series.model, u.series.kind, *u.series.condition, u.series.variant, u.start, u.stop) for u in missing],
+            columns=["model", "analysis", *Condition._fields, "variant", "start", "stop"],
         )
-        settings = store.manifest["settings"]
-        info = {"folder": str(store.folder), "protocol": settings["protocol"], "missing units": len(missing)}
-        return cls(frames, info, store.manifest, lacking, store.folder)
+        info = {
+            "folder": str(store.folder),
+            "protocol": store.manifest.settings.get("protocol"),
+            "missing units": len(missing),
+            "pooled seeds": True,
+        }
+        return cls(frames, info, store.manifest.model_dump(exclude={"series"}), lacking, store)
 
-    def pairs(self, model: Any, perturbation: str, rate: float | None = None) -> Pairs:
-        """A condition's stored pairs, for a loaded model with the name that it has in the study."""
-        from perturbprop.engine.model import as_model
+    @property
+    def folder(self) -> Path:
+        return self.store.folder
 
-        labels = {"perturbation": perturbation, "rate": float("nan") if rate is None else rate}
-        wanted = {"model": as_model(model).name, **labels}
+    def asked_by(self, plan: Plan) -> "StudyResults":
+        """Only the rows that one plan asked for, without those that other runs added to the folder."""
+        sizes = {series.role: units[-1].stop for series, units in plan.units.items()}
+        if all(u.stop <= sizes.get(series.role, 0) for series, units in self.store.units.items() for u in units):
+            return self
+        frames, _ = self.store.collect(sizes)
+        models = {name: model for name, model in self.manifest["models"].items() if name in plan.sources}
+        return replace(self, frames=frames, manifest=self.manifest | {"models": models})
+
+    def pairs(self, model: Any, perturbation: str, rate: float | None = None, seed: int | None = None) -> Pairs:
+        """A condition's stored pairs.
+
+        Args:
+            model: A loaded model with the name that it has in the study. For one of several revisions, NAME will
+                do for NAME@REVISION wherever their pairs are the same.
+            perturbation: Its name, or `custom` for your own pairs.
+            rate: Its rate. Your own pairs have none.
+            seed: Needed if the study has the condition under several seeds.
+        """
+        name, labels = as_model(model).name, Condition(perturbation, rate, seed).labels
+        names = (
+            [name]
+            if name in self.manifest["models"]
+            else [m for m in self.manifest["models"] if m.startswith(f"{name}@")]
+        )
+        wanted = {"model": names, **{key: value for key, value in labels.items() if key != "seed" or seed is not None}}
         rows, excluded = (
-            matching(self.frames[name], wanted) if self.has(name) else pd.DataFrame() for name in ("pairs", "excluded")
+            matching(self.frames[table], wanted) if self.has(table) else pd.DataFrame()
+            for table in ("pairs", "excluded")
         )
         if rows.empty:
-            raise InputError(f"The study has no pairs for {wanted}: see .frames['pairs'] for what it has.")
+            raise InputError(
+                f"The study has no pairs for {wanted | {'model': name}}: see .frames['pairs'] for what it has."
+            )
+        if len(seeds := rows["seed"].unique().tolist()) > 1:
+            raise InputError(f"The study has these pairs under the seeds {seeds}: choose one with seed=.")
+        distinct = rows.drop_duplicates(["sample", "perturbed_text"])
+        if distinct["sample"].duplicated().any():
+            raise InputError(f"These pairs differ between revisions: pass pp.Model(model.bridge, {names[0]!r}), say.")
         reasons = dict(zip(excluded.get("sample", ()), excluded.get("reason", ()), strict=True))
-        return Pairs.from_frame(model, rows, self.manifest["settings"]["protocol"], **labels, excluded=reasons)
+        labels["seed"] = seeds[0]
+        return Pairs.from_frame(model, distinct, self.manifest["settings"]["protocol"], **labels, excluded=reasons)
 
     def export_csv(self, folder: str | os.PathLike[str] | None = None) -> Path:
-        """Write every table, and the conclusions, as CSV: by default into the study's `csv` folder."""
-        target = self.folder / "csv" if folder is None else Path(folder)
-        for name, frame in {**self.frames, **self.conclusions}.items():
-            save_table(frame, target / f"{name}.csv")
+        """Write every table, and the conclusions, as CSV. Only files that an earlier export wrote are replaced.
+
+        Args:
+            folder: By default the study's own `csv` folder, which then keeps no table of an earlier export.
+        """
+        target = self._beside_manifest("csv") if folder is None else Path(folder)
+        tables = {f"{name}.csv": frame for name, frame in {**self.frames, **self.conclusions}.items()}
+        export(target, tables, exclusive=folder is None)
         return target
 
     @property
@@ -62,13 +107,25 @@ class StudyResults(StudyTables):
         return findings(self)
 
     def write_report(self) -> Path:
-        write_report(self, self.folder / "report.html")
-        return self.folder / "report.html"
+        """Write `report.html` in the study's folder, and return its path."""
+        write_report(self, path := self._beside_manifest("report", ".html"))
+        return path
+
+    def _beside_manifest(self, stem: str, suffix: str = "") -> Path:
+        """The earlier results in `manifest.1.json` go to `report.1.html`, and leave the current report alone."""
+        return self.folder / f"{stem}{Path(self.store.path.stem).suffix}{suffix}"
 
 
 def load_study(folder: str | os.PathLike[str]) -> StudyResults:
-    """Open a study. A partial one opens too, with a warning; its `.missing` lists what it lacks."""
-    results = StudyResults.read(Store(Path(folder)))
+    """Open a study. A partial one opens too, with a warning; its `.missing` lists what it lacks.
+
+    Args:
+        folder: The study's folder, or one of its earlier manifests, such as `manifest.1.json`.
+    """
+    path = Path(folder) if Path(folder).is_file() else Path(folder, MANIFEST)
+    if not path.exists():
+        raise InputError(f"{folder} has no {MANIFEST}: give the folder that a study was run into.")
+    results = StudyResults.read(Store(path, Manifest.read(path)))
     if not results.complete:
         warnings.warn(f"This study is partial: {results.describe_missing()}. Run it again to finish it.", stacklevel=2)
     return results

@@ -1,24 +1,28 @@
-"""`Study`: what to run, checked before any model is loaded."""
+"""What a study can be asked for. Nothing heavy is imported, so that a mistake is reported at once."""
 
 import os
-import tomllib
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from perturbprop.analyses.patching.methods import check_method
 from perturbprop.errors import InputError, check_choice, check_rate
+from perturbprop.inputs.edits import PERTURBATIONS
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from perturbprop.study.folder import StudyResults
-
-DEFAULT_PATCHED_PASSAGES = 8
+DEFAULT_ANALYSES = ("behavior", "geometry", "attention", "patching")
+METRICS = ("kl", "nll", "clean_nll", "divergence", "generation_divergence", "logit_diff")
+PAIR_COLUMNS = ("clean", "perturbed", "correct", "incorrect")
 
 
-def _as_list(value: Any) -> Any:
+def name_of(choice: Any) -> str:
+    """What the tables call a perturbation or metric, which is a built-in's name or the user's function."""
+    return choice if isinstance(choice, str) else choice.__name__
+
+
+def as_list(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
@@ -33,13 +37,40 @@ def _rate(value: Any) -> Any:
     return value
 
 
-_SEVERAL = BeforeValidator(_as_list), AfterValidator(_distinct)
+def _with_named_functions(value: Any) -> list[Any]:
+    """Give every function a `__name__`: its own, or its key if it comes in a dict."""
+    choices = []
+    for entry in as_list(value):
+        for key, choice in entry.items() if isinstance(entry, Mapping) else [(None, entry)]:
+            if not callable(choice):
+                choices.append(entry)  # a built-in's name, or a mistake that `_check_choices` reports
+                continue
+            own = getattr(getattr(choice, "func", choice), "__name__", type(choice).__name__)
+            name = str(key or getattr(choice, "__name__", own)).strip("<>")
+            if name != getattr(choice, "__name__", None):
+                choice = partial(choice)
+                choice.__name__ = name  # type: ignore[attr-defined]
+            choices.append(choice)
+    return choices
+
+
+def _check_choices(what: str, choices: Sequence[Any], built_in: Collection[str], reserved: Sequence[str] = ()) -> None:
+    functions: dict[str, Any] = {}
+    for function in filter(callable, choices):
+        name = name_of(function)
+        if name in (*built_in, *reserved) or functions.setdefault(name, function) is not function:
+            raise InputError(f"The name {name!r} is taken by another {what}: rename it, as in {{'mine': function}}.")
+    for choice in choices:
+        if not callable(choice):
+            check_choice(what, choice, [*built_in, *functions])
+
+
+_SEVERAL = BeforeValidator(as_list), AfterValidator(_distinct)
 Count = Annotated[int, Field(ge=1)]
 Index = Annotated[int, Field(ge=0)]
 Rates = Annotated[list[Annotated[float, BeforeValidator(_rate)]], *_SEVERAL]
-Kind = Literal["char", "typo", "token", "shuffle", "word", "synonym"]
-Analysis = Literal["behavior", "geometry", "attention", "heads", "patching", "hotflip"]
-MetricName = Literal["kl", "nll", "clean_nll", "divergence", "generation_divergence", "logit_diff"]
+Choices = Annotated[list[Any], BeforeValidator(_with_named_functions), Field(min_length=1)]
+Revisions = Annotated[list[str], Field(min_length=1), AfterValidator(_distinct)]
 
 
 class Settings(BaseModel):
@@ -56,17 +87,29 @@ class Settings(BaseModel):
             first = error.errors()[0]
             if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
                 raise cause from None
-            key = ".".join(part for part in first["loc"] if isinstance(part, str))
+            key = ".".join(part for part in first["loc"] if isinstance(part, str) and "[" not in part)
             raise InputError(f"The setting {key} cannot be {first['input']!r}. {first['msg']}.") from None
 
 
-class PatchingSettings(Settings):
+class AnalysisSettings(Settings):
+    """The table of one analysis. A new option's default must do what the analysis did before it had the option."""
+
+    scope: ClassVar[set[str]]  # the keys that choose which units are run, and leave each unit's numbers alone
+
+    def options(self) -> dict[str, Any]:
+        """The keys that change the numbers, as arguments of the analysis's Python call."""
+        return self.model_dump(mode="json", exclude=self.scope)
+
+
+class PatchingSettings(AnalysisSettings):
     """Which conditions are patched, on how many passages, and the arguments of `patch`."""
 
+    scope = {"passages", "perturbations", "rates", "metrics"}
+
     passages: Count | None = None
-    perturbations: Annotated[list[Kind], *_SEVERAL] | None = None
+    perturbations: Choices | None = None
     rates: Rates | None = None
-    metrics: Annotated[list[MetricName], *_SEVERAL] = ["kl"]
+    metrics: Choices = ["kl"]
     component: Annotated[list[Literal["head", "attention", "mlp", "residual"]], *_SEVERAL] = ["head"]
     method: Literal["exact", "attribution", "screened"] = "exact"
     layers: Annotated[list[Index], *_SEVERAL] | None = None
@@ -78,13 +121,40 @@ class PatchingSettings(Settings):
     top: Count = 20
 
     @model_validator(mode="after")
-    def _estimates_have_gradients(self) -> Self:
-        check_method(self.method, self.metrics, self.direction)
+    def _metrics_fit_the_method(self) -> Self:
+        _check_choices("metric", self.metrics, METRICS)
+        check_method(self.method, map(name_of, self.metrics), self.direction)
         return self
 
+    @property
+    def ranks_all_passages(self) -> bool:
+        """Screening picks its cells from all passages at once, so such a sweep cannot be cut into groups."""
+        return self.method == "screened"
 
-class HotflipSettings(Settings):
+    @property
+    def needs_means(self) -> bool:
+        return self.ablation == "mean"
+
+    @property
+    def passes(self) -> float:
+        """Roughly how many forward passes one pair's sweep costs."""
+        return {"exact": 60, "screened": 18, "attribution": 4}[self.method]
+
+    def check_cells(self, n_layers: int, n_heads: int) -> None:
+        """Refuse a layer or head that a model of this shape lacks."""
+        from perturbprop.analyses.patching.sweep import select_cells
+
+        select_cells(n_layers, n_heads, self.component, self.layers, self.heads)
+
+    @property
+    def selects_cells(self) -> bool:
+        return self.layers is not None or self.heads is not None
+
+
+class HotflipSettings(AnalysisSettings):
     """Which rates are attacked, on how many passages, and the arguments of `hotflip`."""
+
+    scope = {"passages", "rates", "shortlists"}
 
     passages: Count | None = None
     rates: Rates | None = None
@@ -94,26 +164,30 @@ class HotflipSettings(Settings):
     shortlists: list[Count] = []  # further lengths of shortlist, for the ablation
 
 
-class Study(Settings):
-    """Models x perturbations x rates x analyses, over one set of texts. docs/studies.md lists the settings."""
+class StudySettings(Settings):
+    """Every key of a study. docs/studies.md says what each means."""
 
     models: Annotated[list[Any], *_SEVERAL] = ["gpt2"]
+    revisions: dict[str, str | Revisions] | Annotated[Revisions, BeforeValidator(as_list)] = {}
     texts: Any = Field("sample", repr=False)
-    pairs: Any = Field(None, repr=False)
     n: Count | None = None
     column: str | None = None
+    pairs: Any = Field(None, repr=False)
+    clean: str | None = None
+    perturbed: str | None = None
+    correct: str | None = None
+    incorrect: str | None = None
     passages: Count | None = None
-    perturbations: Annotated[list[Kind], *_SEVERAL] = ["char", "typo", "token", "shuffle", "word", "synonym"]
+    perturbations: Choices = ["char", "typo", "token", "shuffle", "word", "synonym"]
     rates: Rates = [0.3]
-    analyses: Annotated[list[Analysis], *_SEVERAL] | None = None
+    seeds: Annotated[list[Index], *_SEVERAL] = [0]
+    analyses: Annotated[list[str], *_SEVERAL] | None = None
     protocol: Literal["aligned", "paper"] = "aligned"
-    seed: Index = 0
     max_tokens: Count | None = None
     generate: Index = 32
     drop_dimensions: Index = 5
     patching: PatchingSettings = PatchingSettings()
     hotflip: HotflipSettings = HotflipSettings()
-    revisions: dict[str, str] = {}
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     engine: Literal["auto", "hooks", "fused"] = "auto"
@@ -122,77 +196,56 @@ class Study(Settings):
     memory_gb: Annotated[float, Field(gt=0)] | None = None
     trust_remote_code: bool = False
 
-    if TYPE_CHECKING:  # a single value may stand for a list, and a dict for a table of settings
-
-        def __init__(self, **settings: Any) -> None: ...
+    def __init__(self, **settings: Any) -> None:
+        if "seed" in settings:
+            if "seeds" in settings:
+                raise InputError("The study has both seed and seeds: list them all under seeds.")
+            settings["seeds"] = settings.pop("seed")
+        super().__init__(**settings)
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
         given = self.model_fields_set
-        if self.pairs is not None and (unused := given & {"texts", "n", "column", "perturbations", "rates"}):
-            raise InputError(
-                f"Your own pairs are not read from texts or perturbed again: drop the setting {min(unused)}."
-            )
-        if self.pairs is not None and "hotflip" in self.chosen:
-            raise InputError("HotFlip makes its own pairs: give it texts, not pairs.")
-        for analysis in ("patching", "hotflip"):
-            if analysis in given and analysis not in self.chosen:
+        if self.own_pairs:
+            if unused := given & {"texts", "n", "column", "perturbations", "rates"}:
+                raise InputError(
+                    f"Your own pairs are not read from texts or perturbed again: drop the setting {min(unused)}."
+                )
+            if len(self.seeds) > 1:
+                raise InputError("Your own pairs are the same under every seed: drop the setting seeds.")
+            if "hotflip" in self.chosen:
+                raise InputError("HotFlip makes its own pairs: give it texts, not pairs.")
+        elif unused := given & set(PAIR_COLUMNS):
+            raise InputError(f"The setting {min(unused)} names a column of your own pairs: give pairs, or drop it.")
+        for analysis in given:
+            if isinstance(getattr(self, analysis), AnalysisSettings) and analysis not in self.chosen:
                 raise InputError(f"There are {analysis} settings, but no such analysis: add {analysis!r} to analyses.")
-        for name in self.revisions:
-            check_choice("model in revisions", name, [model for model in self.models if isinstance(model, str)])
+        _check_choices("perturbation", self._perturbations, PERTURBATIONS, ["custom", "hotflip", "hotflip_control"])
+        names = [os.fspath(model) for model in self.models if isinstance(model, str | os.PathLike)]
+        for name in self.revisions if isinstance(self.revisions, dict) else ():
+            check_choice("model in revisions", name, names)
         return self
 
     @property
-    def chosen(self) -> list[str]:
-        """The analyses to run."""
-        return list(self.analyses or ["behavior", "geometry", "attention", "patching"])
+    def own_pairs(self) -> bool:
+        return self.pairs is not None
 
     @property
-    def patched_passages(self) -> int | None:
-        """A sweep costs thirty times the other analyses, so unless it is asked for by name it gets a few passages."""
-        return self.patching.passages or (None if self.analyses else DEFAULT_PATCHED_PASSAGES)
+    def chosen(self) -> Sequence[str]:
+        """The analyses to run."""
+        return self.analyses or DEFAULT_ANALYSES
 
-    @classmethod
-    def from_toml(cls, path: str | os.PathLike[str], **overrides: Any) -> "Study":
-        """Read a study file. Paths in it are relative to the file."""
-        from perturbprop.inputs.files import read_text
+    @property
+    def _perturbations(self) -> list[Any]:
+        return [*self.perturbations, *(self.patching.perturbations or ())]
 
-        file = Path(path)
-        try:
-            settings = tomllib.loads(read_text(file))
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"{file} is not valid TOML: {error}.") from None
-        if not settings:
-            raise InputError(f'{file} has no settings: start with a line such as models = ["gpt2"].')
+    @property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """The user's functions, under labels such as `perturbation my_typo` and `metric my_loss`."""
+        roles = {"perturbation": self._perturbations, "metric": self.patching.metrics}
+        return {f"{role} {name_of(one)}": one for role, choices in roles.items() for one in choices if callable(one)}
 
-        def located(value: Any) -> Any:
-            return (
-                str(file.parent / value)
-                if isinstance(value, str) and value and (file.parent / value).exists()
-                else value
-            )
-
-        for key in settings.keys() & {"texts", "pairs"}:
-            settings[key] = settings[key] if settings[key] in ("sample", "wikitext2") else located(settings[key])
-        if "models" in settings:
-            settings["models"] = [located(model) for model in _as_list(settings["models"])]
-        for key, value in overrides.items():
-            settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
-        return cls(**settings)
-
-    def run(
-        self, out: str | os.PathLike[str], *, workers: int | None = None, client: Any = None, progress: bool = True
-    ) -> "StudyResults":
-        """Compute what the folder `out` still lacks, then write its tables and report.
-
-        `workers` starts a local Dask cluster. `client` is a Dask `Client`, or a scheduler's address.
-        """
-        from perturbprop.study.runner import run_studies
-
-        return run_studies([self], Path(out), workers, client, progress)
-
-    def dry_run(self, out: str | os.PathLike[str] | None = None) -> "pd.DataFrame":
-        """The plan, less what `out` already holds, with seconds measured on a small part of it. Writes nothing."""
-        from perturbprop.study.estimate import estimate
-
-        return estimate(self, None if out is None else Path(out))
+    def value_of(self, key: str) -> Any:
+        """A setting as far as it changes a unit's numbers, in plain values."""
+        value = getattr(self, key)
+        return value.options() if isinstance(value, AnalysisSettings) else value

@@ -1,212 +1,110 @@
-"""A study folder: the manifest, and one Parquet file per unit and table. docs/study-format.md describes it."""
+"""Reading a study's folder: which units it lists, which of them count, and their rows."""
 
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from importlib.metadata import version
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
+import pyarrow.compute as pc
 
-from perturbprop.errors import InputError
-from perturbprop.results.files import replacing
-from perturbprop.study.plan import KINDS, Plan, Unit
+from perturbprop.study.manifest import Manifest
+from perturbprop.study.plan import DEFAULTS
+from perturbprop.study.settings import StudySettings
+from perturbprop.study.unit_files import UnitFiles, joined
+from perturbprop.study.units import Series, Tables, Unit
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-_LIBRARIES = ("perturbprop", "transformer-lens", "transformers", "tokenizers", "torch", "numpy", "scipy", "pandas")
-
-
-class Conflict(InputError):
-    """The folder holds results of other settings or weights."""
 
 
 class Store:
-    def __init__(self, folder: Path, create: bool = False) -> None:
-        self.folder = folder
-        if (folder / MANIFEST).exists():
-            self.manifest = self._read_manifest()
-        elif create:
-            outputs = [
-                "units",
-                "report.html",
-                *(f"{table}.parquet" for _, tables in KINDS.values() for table in tables),
-            ]
-            if found := [name for name in outputs if (folder / name).exists()]:
-                raise InputError(
-                    f"{folder} has {found[0]} but no {MANIFEST}, so it is not a study: choose another folder."
-                )
-            empty: dict[str, Any] = {
-                "settings": {},
-                "requests": [],
-                "models": {},
-                "failures": {},
-                "versions": [],
-                "units": [],
-            }
-            self.manifest = {"format_version": FORMAT_VERSION, **empty}
-        else:
-            raise InputError(f"{folder} has no {MANIFEST}: give the folder that a study was run into.")
-        self.units = [Unit(**record) for record in self.manifest.pop("units")]
+    """A folder's manifest, with its units by series.
 
-    def _read_manifest(self) -> dict[str, Any]:
-        path = self.folder / MANIFEST
-        try:
-            manifest = json.loads(path.read_bytes())
-            found = manifest["format_version"]
-        except (ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{path} is damaged, or not a study's manifest: restore it, or choose another folder."
-            ) from None
-        if found != FORMAT_VERSION:
-            raise InputError(
-                f"{self.folder} has format {found}, and this release reads {FORMAT_VERSION}: upgrade perturbprop."
-            )
-        return manifest
+    A series is current while all of its basis is the folder's. Only current series are read, so a table never mixes
+    two versions of a kind or of a user's function. The others count as missing until a run asks for them again.
+    """
 
-    @classmethod
-    @contextmanager
-    def writing(cls, folder: Path) -> Iterator["Store"]:
-        """The store, for this process alone. The lock ends with the process, however that ends."""
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(folder / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise InputError(
-                f"Another process is writing to {folder}: wait for it, or choose another folder."
-            ) from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
-        with lock:
-            store = cls(folder, create=True)
-            for scratch in folder.glob("units/*/.*.tmp"):
-                scratch.unlink()
-            yield store
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path, self.folder, self.manifest = path, path.parent, manifest
+        self.files = UnitFiles(self.folder / "units")
+        self.units = dict(record.unpacked() for record in manifest.series)
+        manifest.series = []
+        for key, value in manifest.settings.items():
+            if key in StudySettings.model_fields and isinstance(defaults := DEFAULTS.value_of(key), dict):
+                # An option that is newer than the folder was at its default when the units were computed.
+                manifest.settings[key] = defaults | (value if isinstance(value, dict) else {})
 
-    def save_manifest(self) -> None:
-        with replacing(self.folder / MANIFEST) as scratch:
-            scratch.write_text(json.dumps({**self.manifest, "units": [unit.record() for unit in self.units]}, indent=1))
+    def is_current(self, series: Series) -> bool:
+        return all(self.manifest.basis.get(name) == version for name, version in series.basis)
 
-    def adopt(self, plans: Sequence[Plan]) -> None:
-        """Add the plans' units, unless their settings conflict with results that are here. Writes nothing."""
-        manifest, asked = self.manifest, {name for plan in plans for name in plan.models}
-        self._forget_fruitless({name for plan in plans for name in plan.settings}, asked)
-        for plan in plans:
-            if changes := list(_differences(manifest["settings"], plan.settings)):
-                raise Conflict(
-                    f"{self.folder} holds a study with other settings "
-                    f"({'; '.join(changes)}): use those, or another folder."
-                )
-            manifest["settings"] |= plan.settings
-            self.units = list(dict.fromkeys([*self.units, *plan.units]))
-            for entry, record in (
-                ("requests", plan.request()),
-                ("versions", {name: version(name) for name in _LIBRARIES}),
-            ):
-                manifest[entry] += [record] * (record not in manifest[entry])
-
-    def _forget_fruitless(self, settings: set[str], models: set[str]) -> None:
-        """What gave no result binds nobody: a first attempt may have had a wrong setting or model name."""
-        manifest = self.manifest
-        stored = [unit for unit in self.units if self._path(unit, unit.tables[0]).exists()]
-        if not stored:
-            manifest.update(settings={}, requests=[], models={})
-            self.units = []
-        for analysis in settings & {"patching", "hotflip"} - {unit.analysis for unit in stored}:
-            manifest["settings"].pop(analysis, None)
-            self.units = [unit for unit in self.units if unit.analysis != analysis]
-        never_loaded = manifest["failures"].keys() - manifest["models"].keys()
-        self.units = [unit for unit in self.units if unit.model not in never_loaded]
-        manifest["failures"] = {
-            name: why for name, why in manifest["failures"].items() if name not in never_loaded | models
-        }
-
-    def admit(self, name: str, identity: Mapping[str, Any]) -> None:
-        """Record which weights a name stands for, and refuse any others."""
-        known = self.manifest["models"].get(name, {**identity, "ran": []})
-        if known["weights"] != identity["weights"]:
-            raise Conflict(
-                f"{name} has other weights than those of its results in {self.folder} ({identity['weights']}, not "
-                f"{known['weights']}): use the earlier revision, or another folder."
-            )
-        if new := [way for way in identity["ran"] if way not in known["ran"]]:
-            self.manifest["models"][name] = {**known, "ran": known["ran"] + new}
-            self.save_manifest()
-
-    def _path(self, unit: Unit, table: str) -> Path:
-        return self.folder / "units" / table / f"{unit.key}.parquet"
-
-    def write(self, unit: Unit, tables: Mapping[str, pd.DataFrame]) -> None:
-        for name in unit.tables:
-            rows = tables.get(name)
-            table = pa.table({}) if rows is None or rows.empty else pa.Table.from_pandas(rows, preserve_index=False)
-            with replacing(self._path(unit, name)) as scratch:
-                pq.write_table(table, scratch, write_page_checksum=True)
-
-    def read(self, unit: Unit) -> dict[str, pa.Table] | None:
-        """The unit's tables, or None if any is absent or damaged."""
-        try:
-            files = {
-                name: pq.ParquetFile(self._path(unit, name), page_checksum_verification=True) for name in unit.tables
-            }
-            return {name: file.read(use_threads=False) for name, file in files.items()}
-        except (OSError, pa.ArrowException):
-            return None
-
-    def pending(self, units: Iterable[Unit]) -> list[Unit]:
-        """Those of the units for which nothing as good is stored."""
-        slots = self._slots()
+    def pending(self, planned: Iterable[Unit]) -> list[Unit]:
+        """The units that still have to be computed. A stored unit with more samples serves for a smaller one."""
+        stored = self._by_start()
         return [
             unit
-            for unit in units
-            if not any(_rank(other) >= _rank(unit) and self.read(other) is not None for other in slots[unit.slot])
+            for unit in planned
+            if not any(o.stop >= unit.stop and self.files.is_whole(o) for o in stored[unit.series, unit.start])
         ]
 
-    def _slots(self) -> dict[Any, list[Unit]]:
-        slots = defaultdict(list)
-        for unit in self.units:
-            slots[unit.slot].append(unit)
-        return {slot: sorted(units, key=_rank, reverse=True) for slot, units in slots.items()}
+    def _by_start(self) -> Mapping[tuple[Series, int], list[Unit]]:
+        found = defaultdict(list)
+        for series, units in self.units.items():
+            for unit in units:
+                found[series, unit.start].append(unit)
+        return found
 
-    def collect(self, units: Iterable[Unit] | None = None) -> tuple[dict[str, pd.DataFrame], list[Unit]]:
-        """The tables from the best whole unit of each slot, and the planned units that are missing."""
-        slots, missing = self._slots(), []
-        parts: dict[str, list[tuple[Any, pa.Table]]] = defaultdict(list)
-        order: dict[Any, int] = {}
-        for slot in slots if units is None else dict.fromkeys(unit.slot for unit in units):
-            for unit in slots[slot]:
-                if (tables := self.read(unit)) is not None:
-                    place = (order.setdefault((unit.model, unit.perturbation, unit.rate), len(order)), unit.start)
-                    for name, table in tables.items():
-                        parts[name] += [(place, table)] * bool(table.num_rows)
-                    break
-                missing += [unit] * (unit is slots[slot][0])
-        frames = {
-            name: pa.concat_tables(
-                [table for _, table in sorted(found, key=lambda part: part[0])], promote_options="permissive"
-            ).to_pandas()
-            for name, found in parts.items()
-            if found
+    def rows_read_by(self, readers: Iterable[Unit]) -> Tables:
+        """The stored rows that these units are computed from."""
+        wanted = {
+            unit: None
+            for reader in readers
+            for series, units in self.units.items()
+            if series.is_read_by(reader.series) and self.is_current(series)
+            for unit in units
+            if unit.overlaps(reader)
         }
-        return frames, missing
+        found = list(map(self.files.read, wanted))
+        if None in found:
+            raise OSError("A stored unit was damaged during the run: run the study again.")
+        return joined(filter(None, found))
+
+    def collect(self, sizes: Mapping[Any, int] | None = None) -> tuple[Tables, list[Unit]]:
+        """The whole tables, and the listed units that are absent, damaged or outdated.
+
+        Args:
+            sizes: Read only the series of these roles, and of each only so many samples.
+        """
+        missing = []
+
+        def counting() -> Iterator[dict[str, pa.Table]]:
+            for slot in self._slots():
+                largest = slot[0]
+                size = largest.stop if sizes is None else sizes.get(largest.series.role, 0)
+                if size <= largest.start:
+                    continue
+                covered = 0
+                for unit in slot:
+                    if self.is_current(unit.series) and (tables := self.files.read(unit)) is not None:
+                        covered = unit.stop
+                        yield tables if covered <= size else {name: _before(t, size) for name, t in tables.items()}
+                        break
+                if covered < largest.stop:
+                    missing.append(largest)
+
+        return joined(counting()), missing
+
+    def _slots(self) -> list[list[Unit]]:
+        """Units of one role and start, of which one counts: the largest first, and the slots in the order of rows."""
+        slots: dict[Any, list[Unit]] = defaultdict(list)
+        rank: dict[Any, int] = {}
+        for series, units in self.units.items():
+            rank.setdefault((series.model, series.condition), len(rank))
+            role = series.role
+            for unit in units:
+                slots[role, unit.start].append(unit)
+        ordered = sorted(slots.values(), key=lambda s: (rank[s[0].series.model, s[0].series.condition], s[0].start))
+        return [sorted(slot, key=lambda unit: unit.stop)[::-1] for slot in ordered]
 
 
-def _rank(unit: Unit) -> tuple[int, int]:
-    return unit.version, unit.stop
-
-
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name in sorted(old.keys() & new.keys()):
-        if isinstance(old[name], dict):
-            yield from _differences(old[name], new[name], f"{name}.")
-        elif old[name] != new[name]:
-            yield (
-                "the texts differ"
-                if name == "texts"
-                else f"{prefix}{name} is {old[name]!r} there and {new[name]!r} here"
-            )
+def _before(table: pa.Table, size: int) -> pa.Table:
+    return table.filter(pc.field("sample") < size) if "sample" in table.column_names else table

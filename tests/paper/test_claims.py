@@ -1,8 +1,8 @@
 import pytest
 
 import perturbprop as pp
-from perturbprop.study.claims import Estimate, figure, judge, order
-from perturbprop.study.reproduction import paper_studies
+from perturbprop.paper.claims import Estimate, figure, judge, order
+from perturbprop.paper.reproduction import paper_studies
 from perturbprop.study.runner import run_studies
 from tests.models import save_tiny
 

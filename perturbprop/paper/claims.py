@@ -90,12 +90,15 @@ class Evidence:
         return rows.groupby(unit)[column].mean()
 
     def correlation(self, score: str, response: str, perturbation: str) -> Estimate:
-        """At 30%, and for the entropy delta in the paper's sign."""
+        """At 30%, and for the entropy delta in the paper's sign.
+
+        The paper's figure is about this model's own heads, so the interval holds them fixed and resamples passages.
+        """
         if not self.study.relates_heads:
             return Estimate()
         wanted = {"model": self.name, "score": score, "response": response, "perturbation": perturbation}
         rows = matching(self.study.head_relation.correlations, {**wanted, "rate": 0.3, "scope": "overall"})
-        found = Estimate(*rows[["spearman", "ci_low", "ci_high", "n"]].iloc[0]) if len(rows) else Estimate()
+        found = Estimate(*rows[["spearman", "passage_low", "passage_high", "n"]].iloc[0]) if len(rows) else Estimate()
         return found.moved(-1 if response == "entropy_delta" else 1)
 
     def attack_margin(self, metric: str, rate: float) -> Estimate:

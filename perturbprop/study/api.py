@@ -1,0 +1,57 @@
+"""`Study`: the settings, and the calls that run them."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from perturbprop.study.file import read_study_file
+from perturbprop.study.settings import StudySettings
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from perturbprop.study.folder import StudyResults
+
+
+class Study(StudySettings):
+    """Models x perturbations x rates x seeds x analyses, over one set of texts. docs/studies.md lists the settings.
+
+    The methods import PyTorch only when they are called, so that a mistake in the settings is reported at once.
+    """
+
+    @classmethod
+    def from_toml(cls, path: str | os.PathLike[str], **overrides: Any) -> "Study":
+        """Read a study file.
+
+        Args:
+            path: The TOML file. Paths in it are relative to its folder.
+            **overrides: Settings that replace the file's. A dict is merged into the file's table of that name.
+        """
+        return cls(**read_study_file(Path(path), overrides))
+
+    def run(
+        self, out: str | os.PathLike[str], *, workers: int | None = None, client: Any = None, progress: bool = True
+    ) -> "StudyResults":
+        """Compute what a folder still lacks, write its tables and report, and return all that it holds.
+
+        Args:
+            out: The study's folder. Running into it again resumes or extends the study.
+            workers: Start this many Dask workers on this machine.
+            client: A Dask `Client`, or a scheduler's address, whose workers to use.
+            progress: Show a bar for each model.
+        """
+        from perturbprop.study.plan import Plan
+        from perturbprop.study.runner import run_plans
+
+        return run_plans([Plan(self)], Path(out), workers, client, progress)
+
+    def dry_run(self, out: str | os.PathLike[str] | None = None) -> "pd.DataFrame":
+        """The plan, with seconds measured on a small part of it. Writes nothing.
+
+        Args:
+            out: A study's folder, whose finished units are left out of the plan.
+        """
+        from perturbprop.study.estimate import estimate
+        from perturbprop.study.plan import Plan
+
+        return estimate(Plan(self), None if out is None else Path(out))

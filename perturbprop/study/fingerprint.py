@@ -1,0 +1,184 @@
+"""Digests of plain values, and of users' functions together with all that they refer to.
+
+A pickle would not do. It names an importable function without its code, and its bytes change with line numbers,
+file names and the order of sets, so that an unchanged function would be computed again in every process.
+"""
+
+import copyreg
+import dis
+import hashlib
+import importlib
+import json
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from perturbprop.errors import InputError
+
+_OWN_FOLDERS = sysconfig.get_path("stdlib"), Path(__file__).parents[1]
+
+
+def digest(value: Any) -> str:
+    """Twenty hex digits that stand for a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+class Fingerprint:
+    """A digest of what a function computes: its code, defaults and closure, and the globals and files that it names.
+
+    The user's own functions, classes and modules are followed to any depth. An installed library counts by its
+    version. `modules` holds the user's modules that were met, which a worker may lack or hold in an older form.
+    """
+
+    def __init__(self, function: Any, label: str) -> None:
+        self.modules: set[ModuleType] = set()
+        self._ancestors: list[int] = []
+        try:
+            self.digest = self._of(function)[:20]
+        except (TypeError, RecursionError, RuntimeError) as error:
+            raise InputError(
+                f"Cannot tell whether the {label} has changed between runs, as it refers to something that cannot "
+                f"be read ({error}): make that object inside the function."
+            ) from None
+
+    def _of(self, value: Any) -> str:
+        if id(value) in self._ancestors:  # a function that calls itself, or any other cycle
+            return f"ancestor {self._ancestors.index(id(value))}"
+        self._ancestors.append(id(value))
+        total = hashlib.sha256(type(value).__qualname__.encode())
+        if value is None or value is ... or type(value) in (bool, int, float, complex, bytes):
+            total.update(value if isinstance(value, bytes) else repr(value).encode())
+        elif type(value) is str or isinstance(value, PurePath):
+            total.update(ascii(str(value)).encode() + _file_digest(str(value)))
+        else:
+            for part in self._parts(value):
+                total.update(self._of(part).encode())
+        self._ancestors.pop()
+        return total.hexdigest()
+
+    def _parts(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return value
+        if type(value) in (dict, MappingProxyType):
+            return list(value.items())
+        if isinstance(value, set | frozenset):
+            return sorted(map(self._of, value))
+        if isinstance(value, torch.Tensor):
+            data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+            return str(value.dtype), tuple(value.shape), hashlib.sha256(data).digest()
+        if isinstance(value, np.ndarray):
+            return str(value.dtype), value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()
+        if isinstance(value, torch.nn.Module) and not _is_users(sys.modules.get(type(value).__module__)):
+            return type(value), list(value.parameters())  # a whole model holds caches and locks, too
+        if isinstance(value, CodeType):
+            signature = value.co_varnames, value.co_argcount, value.co_kwonlyargcount
+            return value.co_code, value.co_consts, value.co_names, value.co_exceptiontable, *signature
+        if isinstance(value, FunctionType):
+            return self._function_parts(value)
+        if isinstance(value, ModuleType):
+            return [value.__name__ if _is_users(value) else _release(value.__name__)]
+        if isinstance(value, type):
+            return self._class_parts(value)
+        if isinstance(value, property):
+            return value.fget, value.fset
+        if isinstance(value, cached_property):
+            return [value.func]
+        if hasattr(type(value), "cache_info") or isinstance(value, staticmethod | classmethod):
+            return [value.__wrapped__]
+        # Any other object is what pickle would rebuild it from: a class or function, arguments, state and items.
+        reduce = copyreg.dispatch_table.get(type(value))
+        recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+        if isinstance(recipe, str):
+            return recipe, _release(getattr(value, "__module__", None) or "")
+        return [list(part) if isinstance(part, Iterator) else part for part in recipe]
+
+    def _function_parts(self, function: FunctionType) -> list[Any]:
+        code, cells = function.__code__, []
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # a variable that is not assigned yet
+                cells.append(cell.cell_contents)
+        parts = [code, function.__defaults__, function.__kwdefaults__, cells]
+        self._note_module(function.__module__)
+        if _is_library_file(code.co_filename):
+            return [*parts, _release(function.__module__ or "")]
+        steps = list(_instructions(code))
+        read = sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+        used = {name: function.__globals__[name] for name in read if name in function.__globals__}
+        # `helpers.swap(text)` reads an attribute of a module. Each name in the code might be such an attribute.
+        names = sorted({step.argval for step in steps if step.opcode in dis.hasname})
+        modules = [*cells, *used.values(), *_imported(steps, function.__globals__.get("__package__"))]
+        for module in modules:
+            if _is_users(module):
+                self.modules.add(module)
+                found = {name: vars(module)[name] for name in names if name in vars(module)}
+                parts.append(found)
+                modules += [one for one in found.values() if _is_users(one) and not any(one is m for m in modules)]
+        return [*parts, used, vars(function)]
+
+    def _class_parts(self, kind: type) -> list[Any]:
+        if not self._note_module(kind.__module__):
+            return [kind.__qualname__, _release(kind.__module__)]
+        members = [
+            (name, member)
+            for name, member in sorted(vars(kind).items())
+            if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
+        ]
+        return [kind.__name__, kind.__bases__, members]
+
+    def _note_module(self, name: str | None) -> bool:
+        """Whether the named module is the user's own. On a worker, their modules may not be there at all."""
+        module = sys.modules.get(name or "")
+        if module is not None and _is_users(module):
+            self.modules.add(module)
+        return module is None or _is_users(module)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Of the function, and of the functions and comprehensions inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[ModuleType]:
+    """The modules that a function imports when it runs. The second step before an import loads its count of dots."""
+    for dots, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with suppress(ImportError):
+                yield importlib.import_module("." * (dots.argval or 0) + step.argval, package)
+
+
+def _is_library_file(path: str) -> bool:
+    installed = bool({"site-packages", "dist-packages"} & set(Path(path).parts))
+    return installed or path.startswith("<frozen") or any(Path(path).is_relative_to(own) for own in _OWN_FOLDERS)
+
+
+def _is_users(module: Any) -> bool:
+    """Whether this is a module that the user edits: a script, a notebook, or a file outside the installed packages."""
+    if not isinstance(module, ModuleType):
+        return False
+    file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
+    return module.__name__ in ("__main__", "__mp_main__") or (file is not None and not _is_library_file(file))
+
+
+def _release(module: str) -> str:
+    return f"{module} {getattr(sys.modules.get(module.split('.')[0]), '__version__', '')}"
+
+
+def _file_digest(text: str) -> bytes:
+    """A string that names a file stands for the file's content too, as a list of misspellings may be read from it."""
+    if not os.path.splitext(text)[1] or not os.path.isfile(text):
+        return b""
+    with suppress(OSError), open(text, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+    return b""

@@ -1,0 +1,9 @@
+"""The kinds of unit. To add one, write its `Kind` record in a file of this folder and list it here."""
+
+from perturbprop.study.kinds.attacks import ATTACKS, SHORTLISTS
+from perturbprop.study.kinds.heads import HEADS
+from perturbprop.study.kinds.levels import ATTENTION, BEHAVIOR, GEOMETRY, PAIRS
+from perturbprop.study.kinds.patching import PATCHING
+
+KINDS = {kind.name: kind for kind in (PAIRS, BEHAVIOR, GEOMETRY, ATTENTION, HEADS, PATCHING, ATTACKS, SHORTLISTS)}
+ANALYSES = list(dict.fromkeys(analysis for kind in KINDS.values() for analysis in kind.analyses))

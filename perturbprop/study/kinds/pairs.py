@@ -1,0 +1,59 @@
+"""The pairs that a unit measures, and the rows that record them."""
+
+import pandas as pd
+
+from perturbprop.engine.model import Model
+from perturbprop.errors import InputError
+from perturbprop.inputs.pairs import PairBuilder, Pairs
+from perturbprop.inputs.perturbations import make_pairs, windows
+from perturbprop.results.table import matching
+from perturbprop.study.settings import StudySettings
+from perturbprop.study.units import Columns, Condition, Tables, Task, Unit
+
+
+def pairs_of(model: Model, study: StudySettings, task: Task, unit: Unit) -> Pairs:
+    """A unit's pairs. Costly ones, such as attacks, were stored by the units that it reads. Others are made afresh."""
+    if unit.series.reads is None:
+        return make(model, study, unit.series.condition, task.columns, unit.start)
+    labels = unit.series.condition.labels
+    rows = matching(task.stored["pairs"], labels) if "pairs" in task.stored else pd.DataFrame()
+    absent = set(range(unit.start, unit.stop)) - set(rows.get("sample", ()))
+    return Pairs.from_frame(model, rows, study.protocol, **labels, excluded=dict.fromkeys(absent, "no stored pair"))
+
+
+def make(model: Model, study: StudySettings, condition: Condition, columns: Columns, first_sample: int) -> Pairs:
+    """The pairs of a condition. Without a perturbation, both sides are the clean text."""
+
+    def once(perturbation: object) -> Pairs:
+        builder = PairBuilder(model, study.protocol)
+        if "perturbed" in columns:
+            builder.add_own(list(columns["clean"]), list(columns["perturbed"]), study.max_tokens, first_sample)
+            return builder.build()
+        spans = windows(builder, list(columns["clean"]), study.max_tokens, first_sample)  # type: ignore[arg-type]
+        return make_pairs(builder, spans, perturbation, condition.rate or 0, condition.seed or 0)  # type: ignore[arg-type]
+
+    function = study.functions.get(f"perturbation {condition.perturbation}")
+    pairs = once(function or condition.perturbation or "token")
+    # Each analysis makes the pairs again, so a function with randomness of its own would give each other pairs.
+    if function and [pair.perturbed_text for pair in once(function)] != [pair.perturbed_text for pair in pairs]:
+        raise InputError(
+            f"The perturbation {condition.perturbation} gave two results for one text and seed: draw all of its "
+            "randomness from its rng argument, or make the pairs first and pass them as pairs."
+        )
+    return pairs
+
+
+def labelled(frame: pd.DataFrame, model: Model, pairs: Pairs) -> pd.DataFrame:
+    """The rows, after columns that name their model and condition."""
+    labels = pd.DataFrame({"model": model.name, **pairs.condition}, index=frame.index)
+    return labels.join(frame.drop(columns=labels.columns, errors="ignore"))
+
+
+def pair_tables(model: Model, *conditions: Pairs) -> Tables:
+    def excluded(pairs: Pairs) -> pd.DataFrame:
+        return pd.DataFrame(pairs.excluded.items(), columns=["sample", "reason"])
+
+    return {
+        name: pd.concat([labelled(rows(pairs), model, pairs) for pairs in conditions], ignore_index=True)
+        for name, rows in (("pairs", Pairs.to_frame), ("excluded", excluded))
+    }

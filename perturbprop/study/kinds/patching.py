@@ -1,0 +1,82 @@
+"""Patching sweeps: one series for each condition and metric. The metrics of a condition share their passes."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from perturbprop.analyses.patching.components import patch
+from perturbprop.analyses.patching.metrics import LogitDiff
+from perturbprop.engine.model import Model
+from perturbprop.errors import InputError
+from perturbprop.inputs.edits import TEXT_LEVEL
+from perturbprop.results.conclusions import GROUP_SIZE
+from perturbprop.study.kinds.pairs import make, pairs_of
+from perturbprop.study.kinds.record import Kind
+from perturbprop.study.settings import StudySettings, name_of
+from perturbprop.study.units import Columns, Request, Tables, Task, Unit, conditions
+
+DEFAULT_PASSAGES = 8  # a sweep costs thirty times the other analyses, so it gets few unless it is asked for by name
+MEAN_PASSAGES = 64  # mean ablation averages over this many of the first passages
+
+
+def _requests(study: StudySettings) -> Iterator[Request]:
+    sweep = study.patching
+    passages = sweep.passages or (None if study.analyses else DEFAULT_PASSAGES)
+    patched = conditions(study, sweep.perturbations, sweep.rates)
+    yield from (Request("pairs", condition, passages=passages) for condition in patched)
+    for metric in map(name_of, sweep.metrics):
+        settings = ["generate"] if metric == "generation_divergence" else []
+        for condition in patched:
+            yield Request(
+                "patching", condition, metric, passages, None if sweep.ranks_all_passages else GROUP_SIZE, settings
+            )
+
+
+def _check(study: StudySettings, columns: Columns) -> None:
+    sweep = study.patching
+    if "logit_diff" in sweep.metrics and not {"correct", "incorrect"} <= columns.keys():
+        raise InputError("The metric 'logit_diff' needs your own pairs, with columns named correct and incorrect.")
+    shifting = [name for name, _, _ in conditions(study, sweep.perturbations) if name in TEXT_LEVEL]
+    if "nll" in sweep.metrics and study.protocol == "aligned" and shifting:
+        raise InputError(
+            f"The metric 'nll' needs pairs aligned by index, and {shifting[0]} pairs are not: use 'kl' or 'clean_nll'."
+        )
+
+
+def _run(model: Model, study: StudySettings, task: Task) -> dict[Unit, Tables]:
+    pairs = pairs_of(model, study, task, task.units[0])
+    if not pairs:
+        return {unit: {} for unit in task.units}
+
+    def metric(name: Any) -> Any:
+        if name == "logit_diff":
+            return LogitDiff(task.columns["correct"], task.columns["incorrect"])
+        return study.functions.get(f"metric {name}", name)
+
+    options = {**study.patching.options(), "generate": study.generate or 32}
+    if task.leading["clean"]:
+        options["mean_over"] = make(model, study, task.units[0].series.condition, task.leading, 0)
+    result = patch(model, pairs, [metric(unit.series.variant) for unit in task.units], progress=False, **options)
+    rows = result.frame.assign(precision=result.info["precision"])
+    return {unit: {"patching": rows[rows["metric"] == unit.series.variant]} for unit in task.units}
+
+
+def _shares(study: StudySettings, unit: Unit) -> Hashable:
+    """Screening by several metrics at once would pick other cells than screening by each alone."""
+    return unit.series if study.patching.ranks_all_passages else ("patching", unit.series.condition)
+
+
+PATCHING = Kind(
+    "patching",
+    version=2,
+    tables=("patching",),
+    analyses=("patching",),
+    requests=_requests,
+    run=_run,
+    cost=lambda study, unit: unit.size * study.patching.passes / len(study.patching.metrics),
+    settings=("patching", "precision"),
+    check=_check,
+    shares=_shares,
+    # Own pairs are mostly short prompts, of which one is too quick to time.
+    trial=lambda study, unit: unit._replace(stop=min(unit.stop, unit.start + (8 if study.own_pairs else 1))),
+    leading=lambda study: MEAN_PASSAGES if study.patching.needs_means else 0,
+)

@@ -1,0 +1,107 @@
+"""The pieces that a study is cut into, as plain values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from perturbprop.results.conclusions import GROUP_SIZE
+from perturbprop.study.settings import StudySettings, name_of
+
+Tables = dict[str, pd.DataFrame]
+Columns = Mapping[str, Sequence[Any]]  # `clean` texts, and for own pairs `perturbed`, `correct` and `incorrect`
+
+
+class Condition(NamedTuple):
+    """What was done to the texts. Your own pairs have no rate or seed, and clean text has no perturbation or rate."""
+
+    perturbation: str | None
+    rate: float | None
+    seed: int | None
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The values of the columns that name this condition."""
+        return {name: float("nan") if value is None else value for name, value in self._asdict().items()}
+
+
+@dataclass(frozen=True)
+class Series:
+    """One kind of result for one model and condition. Its passages are cut into units.
+
+    `basis` names all that the numbers rest on besides the model, each with its version or digest: `kind behavior`,
+    `setting generate`, `perturbation my_typo`. It includes the basis of the series that this one reads.
+    """
+
+    kind: str
+    model: str
+    condition: Condition
+    variant: str | int | None  # the metric of a sweep, or the length of a shortlist
+    basis: tuple[tuple[str, str | int], ...]
+    tables: tuple[str, ...]
+    reads: str | None = None  # the kind whose stored units, of the same rate and seed, this one is computed from
+    sealed: bool = True  # whether its files carry a checksum of all their bytes, as they do since format 2
+
+    @property
+    def role(self) -> tuple[Any, ...]:
+        """Series of one role fill the same rows, so only one of them can count. Clean text has one role for any seed."""
+        return self.kind, self.model, self.condition if self.condition.perturbation else None, self.variant
+
+    @property
+    def settings(self) -> set[str]:
+        return {name.removeprefix("setting ") for name, _ in self.basis if name.startswith("setting ")}
+
+    def is_read_by(self, other: "Series") -> bool:
+        same_draw = (self.condition.rate, self.condition.seed) == (other.condition.rate, other.condition.seed)
+        return (other.reads, other.model) == (self.kind, self.model) and same_draw
+
+
+class Unit(NamedTuple):
+    """The samples of a series from `start` to `stop`: what is stored at once, in files named by `key`."""
+
+    series: Series
+    start: int
+    stop: int
+    key: str
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def overlaps(self, other: "Unit") -> bool:
+        return self.start < other.stop and other.start < self.stop
+
+
+@dataclass(frozen=True)
+class Task:
+    """Units of the same samples that are computed together, with the data that a worker needs for them."""
+
+    units: Sequence[Unit]
+    columns: Columns  # of the units' samples
+    leading: Columns  # of the study's first samples, for a kind that averages over them
+    stored: Tables  # the rows of the units that these units read
+
+
+@dataclass(frozen=True)
+class Request:
+    """A series as a kind asks for it, before the plan repeats it for each model and cuts it into units."""
+
+    kind: str
+    condition: Condition
+    variant: str | int | None = None
+    passages: int | None = None  # at most so many of the study's
+    step: int | None = GROUP_SIZE  # passages in a unit; None keeps them all in one
+    settings: Sequence[str] = ()  # that change this series' numbers, beyond those that change all of its kind
+    basis: tuple[tuple[str, str | int], ...] = ()  # anything else that does, with its version
+    reads: "Request | None" = None
+
+
+def conditions(
+    study: StudySettings, perturbations: Sequence[Any] | None = None, rates: Sequence[float] | None = None
+) -> list[Condition]:
+    """The study's conditions, or those of other perturbations or rates under its seeds."""
+    if study.own_pairs:
+        return [Condition("custom", None, None)]
+    names = dict.fromkeys(map(name_of, perturbations or study.perturbations))
+    return [Condition(name, rate, seed) for name in names for rate in rates or study.rates for seed in study.seeds]
