@@ -12,7 +12,7 @@ import numpy as np
 import perturbprop as pp
 from benchmarks.harness import GPT2, benchmark, loaded, report, timed
 from benchmarks.limits import in_own_process, peak_gb
-from perturbprop.study.store import Store
+from perturbprop.study.manifest import Manifest
 from tests.jupyter import click_head, jupyterlab, open_and_run
 
 # From the press of the mouse button to the first frame after the last of the figures is drawn.
@@ -75,9 +75,11 @@ def reports(texts):
     for whole in (False, True):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(shutil.copytree("outputs/reproduction", scratch, dirs_exist_ok=True))
-            store = Store(folder)
-            store.units = [u for u in store.units if whole or (u.model == "gpt2" and u.analysis != "hotflip")]
-            store.save_manifest()
+            manifest = Manifest.read(folder / "manifest.json")
+            manifest.series = [
+                one for one in manifest.series if whole or (one.model == "gpt2" and "setting hotflip" not in one.basis)
+            ]
+            manifest.write(folder / "manifest.json")
             rows = pp.load_study(folder).behavior.frame
             conditions = rows.groupby(["model", "perturbation", "rate"]).ngroups
             size, seconds = f"{rows['sample'].nunique()} passages, {conditions} conditions", run("report", folder)

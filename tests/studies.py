@@ -1,8 +1,12 @@
 """Small studies that several test modules share."""
 
+from dataclasses import replace
+
 import pandas as pd
 
 import perturbprop as pp
+from perturbprop.study import worker
+from perturbprop.study.kinds import KINDS
 
 # Every way in which text could be taken for markup, a formula or a terminal command.
 HOSTILE = (
@@ -39,3 +43,48 @@ def assert_same_tables(found, expected):
             for study in (found, expected)
         )
         pd.testing.assert_frame_equal(left, right, atol=1e-4, rtol=1e-4, obj=name)
+
+
+def archived(models, **changes):
+    """The study in the archives of tests/study, with every kind of unit and one excluded passage."""
+    first, second = pp.load_texts("sample")[:2]
+    return small(models, **{"texts": [first, "", second], "perturbations": "typo", "rates": 0.3} | changes)
+
+
+def unit_files(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("units/*/*.parquet")}
+
+
+def watch_units(monkeypatch):
+    """A list that gets every unit computed in this process from now on."""
+    computed, perform = [], worker.perform
+
+    def noting(job, task):
+        computed.extend(task.units if task else ())
+        return perform(job, task)
+
+    monkeypatch.setattr(worker, "perform", noting)
+    return computed
+
+
+def raise_version(monkeypatch, kind):
+    """As a later release would."""
+    monkeypatch.setitem(KINDS, kind, replace(KINDS[kind], version=KINDS[kind].version + 1))
+
+
+def dropping(letter):
+    """A user's perturbation, with a value in its closure."""
+
+    def drop(text, rate, rng):
+        return "".join(c for c in text if c != letter or rng.random() >= rate)
+
+    return drop
+
+
+def reading(token):
+    """A user's metric, with a value in its closure."""
+
+    def last_logit(logits):
+        return logits[0, -1, token]
+
+    return last_logit

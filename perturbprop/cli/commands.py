@@ -46,9 +46,8 @@ def _execute(
     if flags["dry_run"]:
         left = pd.concat([estimate(plan, out) for plan in plans])
         show_table(left.round({"seconds": 0}).astype({"seconds": int}))
-        say(
-            f"{int(left['units'].sum())} units to compute: about {left['seconds'].sum() / 60:.1f} minutes in one process."
-        )
+        units, minutes = int(left["units"].sum()), left["seconds"].sum() / 60
+        say(f"{units} units to compute: about {minutes:.1f} minutes in one process.")
         return 0
     results = run_plans(plans, out, flags["workers"], flags["scheduler"], flags["progress"])
     show(results, plans[0])

@@ -104,7 +104,7 @@ class Evidence:
     def attack_margin(self, metric: str, rate: float) -> Estimate:
         rows = matching(self.study.disruption.frame, {"model": self.name, "metric": metric, "rate": rate})
         attack, control = (rows[rows["perturbation"] == kind].set_index("unit")["value"] for kind in (ATTACK, CONTROL))
-        return Estimate.of((attack - control).rename_axis("group" if metric == "dimension_shift" else "sample"))
+        return Estimate.of(attack - control)
 
 
 def judge(study: StudyTables) -> pd.DataFrame:

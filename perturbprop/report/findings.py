@@ -78,7 +78,9 @@ def _heads(study: StudyTables) -> Iterator[tuple[str, str]]:
         return
     table = study.conclusions["head_correlations"].dropna(subset="spearman")
     for labels, rows in split(table, ["model", "response"]):
-        top = largest_first(rows[rows["scope"] == "overall"], "spearman").iloc[0]
+        if (overall := rows[rows["scope"] == "overall"]).empty:
+            continue
+        top = largest_first(overall, "spearman").iloc[0]
         same = rows[(rows["score"] == top["score"]) & (rows.apply(_condition, axis=1) == _condition(top))].iloc[-1]
         within = f", and {same['spearman']:.2f} within layers" if same["scope"] == "within_layer" else ""
         response, score = labels["response"].replace("_", " "), top["score"].replace("_", "-")
@@ -89,7 +91,9 @@ def _heads(study: StudyTables) -> Iterator[tuple[str, str]]:
 def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
     for labels, rows in split(study.patching.summary(), ["model", "metric"]) if study.has("patching") else ():
         if rows["recovery"].isna().all():
-            yield labels["model"], f"No {labels['metric']} recovery can be given: {rows['reason'].iloc[0]}."
+            # A cell with no pairs, such as a head of a layer without attention, has a reason that is only its own.
+            reason = rows.loc[rows["n"].idxmax(), "reason"]
+            yield labels["model"], f"No {labels['metric']} recovery can be given: {reason}."
             continue
         top = rows.loc[rows["recovery"].idxmax()]
         cell = (
@@ -101,9 +105,11 @@ def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
         options = study.manifest["settings"]["patching"]
         action = "Ablating" if options["ablation"] else "Patching"
         verb = "closes" if options["direction"] == "clean_to_perturbed" else "opens"
+        counted = "passages" if study.patching.frame["seed"].nunique() > 1 else "pairs"
         text = (
             f"{action} {cell} {verb} the largest share of the {labels['metric']} gap, under {_condition(top)}: "
-            f"{_interval(top, 'recovery', '.1%')}, {'exact' if top['exact'] else 'estimated'}, from {top['n']} pairs."
+            f"{_interval(top, 'recovery', '.1%')}, {'exact' if top['exact'] else 'estimated'}, "
+            f"from {top['n']} {counted}."
         )
         yield labels["model"], text
 

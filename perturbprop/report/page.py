@@ -75,7 +75,7 @@ def _geometry(study: StudyTables) -> Iterator[Item]:
             )
     if study.has("propagation_map"):
         # The mildest typo or other condition, where single edits can be told apart.
-        conditions = [labels for labels, _ in split(study.frames["propagation_map"], CONDITION)]
+        conditions = [labels for labels, _ in split(study.frames["propagation_map"], [*CONDITION, "seed"])]
         chosen = min(
             conditions, key=lambda labels: (labels["rate"] == 0, labels["perturbation"] != "typo", labels["rate"])
         )
@@ -180,12 +180,13 @@ def _notices(study: StudyTables) -> Iterator[str]:
     yield from (f"{model} failed: {why}" for model, why in study.failures.items())
     if study.has("excluded"):
         yield f"{study.describe_exclusions()}."
-    for name in ("behavior", "geometry", "dimension", "patching"):
+    if study.has("pairs") and (seeds := study.frames["pairs"]["seed"].nunique()) > 1:
+        yield f"There are {seeds} seeds. Each passage's seeds are averaged first, so intervals are over passages."
+    for name in ("behavior", "geometry", "dimension", "attention", "patching"):
         if study.has(name):
-            rows = study.frames[name].drop_duplicates(
-                [*CONDITION, "group" if name == "dimension" else "sample", "reason"]
-            )
-            for reason, count in rows.loc[rows["reason"] != "", "reason"].value_counts().items():
+            rows, unit = study.frames[name], "group" if name == "dimension" else "sample"
+            lacking = rows.loc[rows["reason"] != "", [*CONDITION, "seed", unit, "reason"]].drop_duplicates()
+            for reason, count in lacking["reason"].value_counts().items():
                 yield (
                     f"Some {name} values are missing for {count} "
                     f"{'groups' if name == 'dimension' else 'pairs'}: {reason}."

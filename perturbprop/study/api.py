@@ -19,6 +19,10 @@ class Study(StudySettings):
     The methods import PyTorch only when they are called, so that a mistake in the settings is reported at once.
     """
 
+    if TYPE_CHECKING:  # a single value may stand for a list, and a dict for a table of settings
+
+        def __init__(self, **settings: Any) -> None: ...
+
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str], **overrides: Any) -> "Study":
         """Read a study file.

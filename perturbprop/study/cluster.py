@@ -1,7 +1,6 @@
-"""Running tasks on Dask: a private local cluster or the user's own, with the user's functions sent along."""
+"""Running tasks on Dask: a private local cluster or the user's own."""
 
 import os
-import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,7 +8,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-import cloudpickle
 import dask
 import torch
 from dask.system import CPU_COUNT
@@ -17,7 +15,7 @@ from distributed import Client, LocalCluster, as_completed, get_worker
 from distributed.comm import get_address_host
 
 from perturbprop.errors import InputError, check_count
-from perturbprop.study.fingerprint import Fingerprint
+from perturbprop.study.parcel import Parcel
 from perturbprop.study.units import Task
 from perturbprop.study.worker import Job, Outcome, perform
 
@@ -29,7 +27,7 @@ def local_cluster(workers: int) -> Iterator[LocalCluster]:
     So every connection needs the cluster's temporary certificate, and the status pages, which have no login, are off.
     """
     check_count("workers", workers)
-    no_pages = {f"distributed.{process}.http.routes": [] for process in ("scheduler", "worker")}
+    no_pages: dict[str, Any] = {f"distributed.{process}.http.routes": [] for process in ("scheduler", "worker")}
     # Dask sets its workers' one-thread limits in this process's environment, where later programs would inherit them.
     added = dask.config.get("distributed.nanny.pre-spawn-environ").keys() - os.environ.keys()
     try:
@@ -70,7 +68,7 @@ def connected(workers: int | None, client: Any) -> Iterator[Client]:
 
 def run_tasks(client: Client, local_workers: int | None, job: Job, tasks: Iterable[Task | None]) -> Iterator[Outcome]:
     """Keep a few tasks per worker in flight, so that results are stored, and freed, as they come."""
-    parcel = _Parcel.of(job)
+    parcel = Parcel.of(job)
     threads = None if local_workers is None else max(1, torch.get_num_threads() // local_workers)
     waiting, flying = iter(tasks), as_completed(loop=client.loop)
     futures: set[Any] = set()
@@ -100,38 +98,6 @@ def cluster_threads(workers_on_host: int) -> int:
     return max(1, min(CPU_COUNT, allotted, (os.cpu_count() or 1) // workers_on_host))
 
 
-@dataclass(frozen=True)
-class _Parcel:
-    """A job with the user's functions packed whole. Sent by name, they would run as the worker has them on disk."""
-
-    pickled: bytes
-    digests: Mapping[str, str]
-
-    @classmethod
-    def of(cls, job: Job) -> "_Parcel":
-        prints = {label: Fingerprint(function, label) for label, function in job.study.functions.items()}
-        modules = {module for one in prints.values() for module in one.modules}
-        with ExitStack() as stack:
-            for module in modules:
-                if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-                    cloudpickle.register_pickle_by_value(module)
-                    stack.callback(cloudpickle.unregister_pickle_by_value, module)
-            try:
-                return cls(cloudpickle.dumps(job), {label: one.digest for label, one in prints.items()})
-            except (TypeError, pickle.PicklingError) as error:
-                raise InputError(f"Your functions cannot be sent to workers ({error}): run in one process.") from None
-
-    def open(self) -> Job:
-        job = cloudpickle.loads(self.pickled)
-        for label, function in job.study.functions.items():
-            if Fingerprint(function, label).digest != self.digests[label]:
-                raise InputError(
-                    f"The {label} is not the same on a worker: give the workers the same libraries, and the files "
-                    "and modules that it opens or imports while it runs."
-                )
-        return job
-
-
 _OPENED: dict[bytes, Job] = {}  # on a worker, the one job that it has unpacked and checked
 
 
@@ -139,7 +105,7 @@ _OPENED: dict[bytes, Job] = {}  # on a worker, the one job that it has unpacked 
 class _Call:
     """One task as a callable, which Dask sends as it is and does not search for futures."""
 
-    parcel: _Parcel
+    parcel: Parcel
     task: Task | None
     local_threads: int | None
     neighbours: Mapping[str, int]  # how many workers each host has

@@ -7,7 +7,6 @@ file names and the order of sets, so that an unchanged function would be compute
 import copyreg
 import dis
 import hashlib
-import importlib
 import json
 import os
 import sys
@@ -36,11 +35,14 @@ class Fingerprint:
     """A digest of what a function computes: its code, defaults and closure, and the globals and files that it names.
 
     The user's own functions, classes and modules are followed to any depth. An installed library counts by its
-    version. `modules` holds the user's modules that were met, which a worker may lack or hold in an older form.
+    version. For a worker's sake, `modules` and `files` list the user's modules and files that were met, and
+    `imports_late` says whether any of those modules is imported only when the function runs.
     """
 
     def __init__(self, function: Any, label: str) -> None:
         self.modules: set[ModuleType] = set()
+        self.files: dict[str, str] = {}
+        self.imports_late = False
         self._ancestors: list[int] = []
         try:
             self.digest = self._of(function)[:20]
@@ -58,7 +60,10 @@ class Fingerprint:
         if value is None or value is ... or type(value) in (bool, int, float, complex, bytes):
             total.update(value if isinstance(value, bytes) else repr(value).encode())
         elif type(value) is str or isinstance(value, PurePath):
-            total.update(ascii(str(value)).encode() + _file_digest(str(value)))
+            # A string that names a file stands for its content too, as a list of misspellings may be read from it.
+            if content := file_digest(str(value)):
+                self.files[str(value)] = content
+            total.update(ascii((str(value), content)).encode())
         else:
             for part in self._parts(value):
                 total.update(self._of(part).encode())
@@ -74,7 +79,7 @@ class Fingerprint:
             return sorted(map(self._of, value))
         if isinstance(value, torch.Tensor):
             data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-            return str(value.dtype), tuple(value.shape), hashlib.sha256(data).digest()
+            return str(value.dtype), tuple(value.shape), hashlib.sha256(data.data).digest()
         if isinstance(value, np.ndarray):
             return str(value.dtype), value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()
         if isinstance(value, torch.nn.Module) and not _is_users(sys.modules.get(type(value).__module__)):
@@ -115,7 +120,9 @@ class Fingerprint:
         used = {name: function.__globals__[name] for name in read if name in function.__globals__}
         # `helpers.swap(text)` reads an attribute of a module. Each name in the code might be such an attribute.
         names = sorted({step.argval for step in steps if step.opcode in dis.hasname})
-        modules = [*cells, *used.values(), *_imported(steps, function.__globals__.get("__package__"))]
+        imported = list(_imported(steps, function.__globals__))
+        self.imports_late |= any(map(_is_users, imported))
+        modules = [*cells, *used.values(), *imported]
         for module in modules:
             if _is_users(module):
                 self.modules.add(module)
@@ -135,7 +142,7 @@ class Fingerprint:
         return [kind.__name__, kind.__bases__, members]
 
     def _note_module(self, name: str | None) -> bool:
-        """Whether the named module is the user's own. On a worker, their modules may not be there at all."""
+        """Whether the named module is the user's own, as one that was never imported must be."""
         module = sys.modules.get(name or "")
         if module is not None and _is_users(module):
             self.modules.add(module)
@@ -150,12 +157,13 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[ModuleType]:
-    """The modules that a function imports when it runs. The second step before an import loads its count of dots."""
-    for dots, step in zip(steps, steps[2:], strict=False):
+def _imported(steps: list[dis.Instruction], scope: dict[str, Any]) -> Iterator[ModuleType]:
+    """The modules that a function imports when it runs. The two steps before an import load its dots and names."""
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    for dots, names, step in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname == "IMPORT_NAME":
             with suppress(ImportError):
-                yield importlib.import_module("." * (dots.argval or 0) + step.argval, package)
+                yield __import__(step.argval, scope, None, names.argval, dots.argval)
 
 
 def _is_library_file(path: str) -> bool:
@@ -175,10 +183,9 @@ def _release(module: str) -> str:
     return f"{module} {getattr(sys.modules.get(module.split('.')[0]), '__version__', '')}"
 
 
-def _file_digest(text: str) -> bytes:
-    """A string that names a file stands for the file's content too, as a list of misspellings may be read from it."""
-    if not os.path.splitext(text)[1] or not os.path.isfile(text):
-        return b""
-    with suppress(OSError), open(text, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
-    return b""
+def file_digest(path: str | Path) -> str | None:
+    """The digest of a file's content, or None if this is not a readable file with a suffix."""
+    if os.path.splitext(path)[1] and os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return None

@@ -75,7 +75,10 @@ def differences(known: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[
 
 def _own_settings(config: Any) -> dict[str, Any]:
     """The config's keys that are not at their default, so that a key which a later transformers adds does not count."""
-    defaults = {} if config.has_no_defaults_at_init else type(config)().to_dict()
+    try:
+        defaults = type(config)().to_dict()
+    except (TypeError, ValueError):  # a config that cannot be made without arguments
+        defaults = {}
 
     def changed(own: dict[str, Any], usual: Any) -> dict[str, Any]:
         usual = usual if isinstance(usual, dict) else {}
@@ -101,7 +104,7 @@ def _hooks(model: Model) -> str | None:
         return None
     attached = []
     for place, module in enumerate(all_modules(model.bridge)):
-        # A hook point wraps each TransformerLens hook in a closure over itself, and keeps the user's function beside it.
+        # A hook point wraps each TransformerLens hook in a closure, and keeps the user's function beside it.
         wrapped = {h.hook.id: h.user_hook for side in ("fwd_hooks", "bwd_hooks") for h in vars(module).get(side, ())}
         for when in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"):
             for number, hook in getattr(module, when).items():

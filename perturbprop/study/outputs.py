@@ -1,6 +1,5 @@
 """Guards for users' files: an output never replaces an input, and an export only replaces an earlier export."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -13,6 +12,7 @@ import pandas as pd
 
 from perturbprop.errors import InputError
 from perturbprop.results.files import replacing, save_table
+from perturbprop.study.fingerprint import file_digest
 
 LEDGER = ".perturbprop-exports.json"  # for each exported file, the digests of what was written there
 
@@ -34,7 +34,7 @@ def check_exportable(folder: Path, names: Iterable[str]) -> None:
     """Refuse to go on if one of the files is there, and is not just as an export left it."""
     ledger = _read_ledger(folder)
     for name in names:
-        if os.path.lexists(folder / name) and _digest(folder / name) not in ledger.get(name, ()):
+        if os.path.lexists(folder / name) and file_digest(folder / name) not in ledger.get(name, ()):
             raise InputError(
                 f"{folder / name} was not exported by perturbprop, or has been edited since: move or delete it first."
             )
@@ -51,7 +51,7 @@ def export(folder: Path, frames: Mapping[str, pd.DataFrame], exclusive: bool = F
     check_exportable(folder, frames)
     ledger = _read_ledger(folder)
     for name in ledger.keys() - frames.keys() if exclusive else ():
-        if name == Path(name).name and _digest(folder / name) in ledger.pop(name):
+        if name == Path(name).name and file_digest(folder / name) in ledger.pop(name):
             (folder / name).unlink()
     for name, frame in frames.items():
         for left_over in folder.glob(f".{name}.*.tmp"):
@@ -59,7 +59,7 @@ def export(folder: Path, frames: Mapping[str, pd.DataFrame], exclusive: bool = F
         with tempfile.TemporaryDirectory() as scratch_folder:
             save_table(frame, draft := Path(scratch_folder, name))
             # The ledger comes first, and holds both the old and the new digest, so that a kill leaves no stranger.
-            ledger[name] = [digest for path in (folder / name, draft) if (digest := _digest(path))]
+            ledger[name] = [digest for path in (folder / name, draft) if (digest := file_digest(path))]
             with replacing(folder / LEDGER) as scratch:
                 scratch.write_text(json.dumps(ledger, indent=1))
             with replacing(folder / name) as scratch:
@@ -71,10 +71,3 @@ def _read_ledger(folder: Path) -> dict[str, list[str]]:
         return {name: list(digests) for name, digests in json.loads((folder / LEDGER).read_bytes()).items()}
     except (OSError, ValueError, TypeError, AttributeError):
         return {}
-
-
-def _digest(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

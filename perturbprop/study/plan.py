@@ -91,7 +91,7 @@ class Plan:
 
     def _basis(self, request: Request) -> dict[str, str | int]:
         kind = KINDS[request.kind]
-        basis: dict[str, str | int] = {f"kind {one.name}": one.version for one in (KINDS["pairs"], kind)}
+        basis: dict[str, str | int] = {f"kind {name}": KINDS[name].version for name in (*kind.builds_on, kind.name)}
         for key in (*COMMON_SETTINGS, *kind.settings, *request.settings):
             value = self.settings[key] = self.study.value_of(key)
             if isinstance(value, dict):

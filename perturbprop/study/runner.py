@@ -25,7 +25,7 @@ def run_plans(plans: Sequence[Plan], folder: Path, workers: int | None, client: 
         with executor_for(plans, workers, client) as executor:
             for plan in plans:
                 _check_one_tokenizer(plan, writer, executor)
-            for plan, source in [(plan, source) for plan in plans for source in plan.sources.values()]:
+            for plan, source in [(one, source) for one in plans for source in one.sources.values()]:
                 if source.name in errors:
                     continue
                 try:

@@ -45,7 +45,7 @@ class Series:
 
     @property
     def role(self) -> tuple[Any, ...]:
-        """Series of one role fill the same rows, so only one of them can count. Clean text has one role for any seed."""
+        """Series of one role fill the same rows, so only one can count. Clean text has one role under any seed."""
         return self.kind, self.model, self.condition if self.condition.perturbation else None, self.variant
 
     @property

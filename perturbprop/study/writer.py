@@ -99,7 +99,7 @@ class Writer(Store):
             manifest.settings, manifest.basis, manifest.requests = {}, {}, []
 
     def _take_settings(self, stored: Sequence[Series], plans: Sequence[Plan]) -> None:
-        """A setting is fixed once a stored unit rests on it. If the folder is older than a setting, it had the default."""
+        """A setting is fixed once a stored unit rests on it. One that the folder lacks was at its default."""
         settings = self.manifest.settings
         fixed = {key for series in stored for key in series.settings}
         fixed |= {key for series in stored if series.kind in KINDS for key in KINDS[series.kind].settings}
@@ -110,7 +110,8 @@ class Writer(Store):
                 c for key in sorted(differing & fixed) for c in _changes(key, there[key], plan.settings[key])
             ]:
                 raise Conflict(
-                    f"{self.folder} holds a study with other settings ({'; '.join(changes)}): use those, or {_ELSEWHERE}."
+                    f"{self.folder} holds a study with other settings ({'; '.join(changes)}): "
+                    f"use those, or {_ELSEWHERE}."
                 )
             self.units = {series: units for series, units in self.units.items() if not series.settings & differing}
             settings |= plan.settings
@@ -131,7 +132,8 @@ class Writer(Store):
         known = self.manifest.models.get(name)
         if known and (found := next(differences(known, identity), None)):
             raise Conflict(
-                f"{name} is not the model of its results in {self.folder}, as it has {found}: use that one, or {_ELSEWHERE}."
+                f"{name} is not the model of its results in {self.folder}, as it has {found}: "
+                f"use that one, or {_ELSEWHERE}."
             )
         record = dict(identity if known is None or "format" in known else known)
         record["ran"] = list(dict.fromkeys([*record["ran"], *identity["ran"]]))

@@ -10,7 +10,7 @@ import pytest
 import perturbprop as pp
 from perturbprop.cli import main
 from perturbprop.engine import loading
-from tests.studies import HOSTILE
+from tests.studies import HOSTILE, cheap
 
 
 @pytest.fixture
@@ -56,6 +56,7 @@ def test_one_failed_model_costs_no_other_and_sets_the_status(cli, model_folder):
     assert len(pd.read_parquet("d/behavior.parquet")) == 2
 
 
+@pytest.mark.slow
 def test_local_workers(cli, model_folder):
     line = "run --n 9 --analysis behavior --perturbation token --generate 0 --max-tokens 20 --model"
     assert cli(line, model_folder, "--out", "a", "--workers", 2)[0] == cli(line, model_folder, "--out", "b")[0] == 0
@@ -117,6 +118,8 @@ def test_heads_and_reproduce(cli, model_folder):
         ("perturb --out pairs.doc", ".csv"),
         ("perturb --perturbation typos", "'typo'"),
         ("heads --n 99", "32 passages"),
+        ("run --model . --revision step1", "no revisions"),
+        ("run --clean text", "give pairs"),
         ("report .", "no manifest.json"),
     ],
 )
@@ -133,6 +136,7 @@ def test_a_bad_head_is_refused_before_the_weights_load(cli, model_folder, monkey
     assert (status, errors) == (2, "Error: The model has no head 4: use a head from 0 to 3.\n")
 
 
+@pytest.mark.slow
 def test_a_missing_network(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -142,3 +146,65 @@ def test_a_missing_network(tmp_path):
         )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert "check the name and the network" in done.stderr
+
+
+def test_a_command_prints_only_what_it_was_asked_for(cli, model_folder):
+    common = "--n 3 --max-tokens 16 --no-progress --model"
+    cli(f"patch --rate 0.9 --metric clean_nll --seed 1 {common}", model_folder)
+    second, alone = (cli(f"patch {out} {common}", model_folder)[1].splitlines()[:-1] for out in ("", "--out alone"))
+    assert second == alone
+    assert set(pp.load_study("outputs/patch").frames["patching"]["metric"]) == {"kl", "clean_nll"}
+    fewer = f"run --analysis patching --perturbation token --patch-passages 2 {common}"
+    second, alone = (cli(fewer, model_folder, "--out", out)[1].splitlines()[:-1] for out in ("outputs/patch", "few"))
+    assert second == alone
+    status, _, errors = cli(f"patch --layer 1 {common}", model_folder)
+    assert (status, "patching.layers is None there and [1] here" in errors, "--out" in errors) == (2, True, True)
+
+
+def test_flags_name_the_columns_of_pairs(cli, model_folder, tmp_path):
+    (tmp_path / "p.csv").write_text("w,x,y_id,z_id\nthe cat sat,the dog sat,5,7\n")
+    line = "patch --pairs p.csv --clean x --perturbed w --correct z_id --incorrect y_id --metric logit_diff --model"
+    assert cli(line, model_folder)[0] == 0
+    model = pp.load_model(model_folder)
+    direct = pp.patch(model, pp.Pairs.from_texts(model, "the dog sat", "the cat sat"), pp.LogitDiff(7, 5))
+    assert pp.load_study("outputs/patch").patching.frame["clean"][0] == pytest.approx(direct.frame["clean"][0])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "perturb --texts t.csv --out t.csv",
+        "heads --texts t.csv --out d/../t.csv",
+        "perturb --texts t.csv --out link.csv",
+        "perturb --texts link.csv --out t.csv",
+        "heads --texts t.csv --out d/verdicts.csv",
+        "reproduce --texts d/verdicts.csv --out d",
+    ],
+)
+def test_an_output_never_replaces_the_input(cli, tmp_path, monkeypatch, line):
+    monkeypatch.setattr(loading, "_boot", None)
+    (tmp_path / "t.csv").write_text("text\nmy only copy\n")
+    (tmp_path / "link.csv").symlink_to("t.csv")
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d" / "verdicts.csv").hardlink_to(tmp_path / "t.csv")
+    status, _, errors = cli(line)
+    assert (status, "is an input" in errors) == (2, True)
+    assert (tmp_path / "t.csv").read_text() == "text\nmy only copy\n"
+
+
+def test_an_export_replaces_only_its_own_files(cli, model, tmp_path):
+    cheap(model).run("d")
+    mine = tmp_path / "d" / "csv" / "behavior.csv"
+    mine.parent.mkdir()
+    mine.write_text("mine")
+    status, _, errors = cli("report d --csv")
+    assert (status, "behavior.csv was not exported" in errors) == (2, True)
+    assert [(path, path.read_text()) for path in mine.parent.iterdir()] == [(mine, "mine")]
+    mine.unlink()
+    assert cli("report d --csv")[0] == 0
+    cheap(model, rates=0.5).run("d")
+    assert (cli("report d --csv")[0], len(pd.read_csv(mine))) == (0, 20)
+    mine.write_bytes(mine.read_bytes() + b"my note")
+    assert (cli("report d --csv")[0], mine.read_bytes()[-7:]) == (2, b"my note")
+    (tmp_path / "d" / "verdicts.csv").write_text("mine")
+    assert "verdicts.csv was not exported" in cli("reproduce --texts sample --out d")[2]

@@ -3,7 +3,8 @@ import pytest
 import perturbprop as pp
 from perturbprop.paper.claims import Estimate, figure, judge, order
 from perturbprop.paper.reproduction import paper_studies
-from perturbprop.study.runner import run_studies
+from perturbprop.study.plan import Plan
+from perturbprop.study.runner import run_plans
 from tests.models import save_tiny
 
 
@@ -31,11 +32,12 @@ def test_an_order_is_as_good_as_its_weakest_margin():
     assert verdicts == ["agrees", "inconclusive", "differs", "not run"]
 
 
+@pytest.mark.slow
 def test_every_claim_is_judged_when_its_models_are_run(tmp_path):
     models = [save_tiny(tmp_path / "gpt2"), save_tiny(tmp_path / "Qwen2.5-0.5B", "qwen2")]
     studies = paper_studies(models, "sample", 2, max_tokens=20)
     studies += paper_studies(models, "sample", 32, ["behavior", "geometry", "attention", "patching"], max_tokens=20)
-    results = run_studies(studies, tmp_path / "out", None, None, False)
+    results = run_plans([Plan(study) for study in studies], tmp_path / "out", None, None, False)
     verdicts = judge(results).set_index("claim")
     # A random model seldom has a clean-to-perturbed gap to recover. Token noise does move its argmax.
     assert verdicts.loc["Copying against divergence recovery, token", "n"] == 32
@@ -45,6 +47,17 @@ def test_every_claim_is_judged_when_its_models_are_run(tmp_path):
     assert verdicts.loc["NLL at 50%, word", ["ours", "n"]].tolist() == pytest.approx([rows["nll_perturbed"].mean(), 32])
     heads = results.head_relation.select(perturbation="shuffle", rate=0.3, response="entropy_delta").frame
     paper_sign = heads["previous_token"].corr(-heads["value"], "spearman")
+    row = results.head_relation.select(perturbation="shuffle", rate=0.3, response="entropy_delta").summary().iloc[0]
+    interval = verdicts.loc["Previous-token against entropy delta, shuffle", ["ci_low", "ci_high"]].tolist()
+    assert interval == pytest.approx([-row["passage_high"], -row["passage_low"]])
     assert verdicts.loc["Previous-token against entropy delta, shuffle", "ours"] == pytest.approx(paper_sign)
     with pytest.raises(pp.InputError, match="has 32 passages"):
         paper_studies(models, "sample", 33)
+
+
+def test_a_rate_narrows_every_analysis():
+    plans = [Plan(study) for study in paper_studies(["gpt2"], "sample", 1, rates=[0.05])]
+    assert {series.condition.rate for plan in plans for series in plan.units} == {0.05, None}
+    assert "attack" in {series.kind for plan in plans for series in plan.units}
+    with pytest.raises(pp.InputError, match="no rate"):
+        paper_studies(["gpt2"], "sample", rates=[0.2])

@@ -2,7 +2,8 @@ import pytest
 
 import perturbprop as pp
 from perturbprop.inputs.display import visible
-from tests.studies import HOSTILE
+from tests.models import tiny
+from tests.studies import HOSTILE, cheap
 
 DRAWN = (
     "[...document.querySelectorAll('.plot')].map(plot => plot.querySelectorAll('.hm image, "
@@ -19,6 +20,14 @@ def test_findings_come_from_the_data(study):
     assert any(
         f"most under {kl['perturbation']} 30%" in line and f"{kl['mean']:.3g}" in line for line in study.findings
     )
+
+
+def test_layers_without_attention_are_reported_as_such(tmp_path):
+    results = cheap(tiny("lfm2")[0], analyses=["behavior", "geometry", "attention", "patching"]).run(tmp_path)
+    assert any("Patching head 1." in line for line in results.findings)
+    assert not any("nan" in line.split() for line in results.findings)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Some attention values are missing for 10 pairs: this layer has no attention." in page
 
 
 @pytest.mark.browser

@@ -1,99 +1,155 @@
 import json
+import random
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import perturbprop as pp
 from perturbprop.study.plan import Plan
+from tests.models import boot, tiny_hf
+from tests.studies import archived, assert_same_tables, cheap, unit_files
 
-DATA = Path(__file__).parents[2] / "data"
+# Each table's rows, and the sum of the magnitudes of its numbers, as the release that wrote the archive read them.
+ARCHIVES = {
+    1: {
+        "pairs": (6, 132.008),
+        "excluded": (3, 3.5),
+        "behavior": (6, 318.356),
+        "geometry": (18, 55.668),
+        "dimension": (9, 536.891),
+        "propagation": (174, 1310.518),
+        "propagation_map": (225, 7441.783),
+        "attention": (72, 361.271),
+        "head_scores": (12, 35.664),
+        "patching": (48, 862.203),
+        "hotflip_steps": (6, 8048.222),
+        "shortlist": (4, 390.552),
+    },
+    2: {
+        "pairs": (12, 253.915),
+        "excluded": (6, 10.0),
+        "behavior": (12, 624.541),
+        "geometry": (36, 146.045),
+        "dimension": (18, 1057.504),
+        "propagation": (297, 2401.887),
+        "propagation_map": (450, 15335.979),
+        "attention": (144, 798.022),
+        "patching": (96, 1793.82),
+        "head_scores": (12, 35.661),
+        "hotflip_steps": (11, 16763.058),
+        "shortlist": (8, 639.046),
+    },
+}
 
 
-@pytest.fixture
-def released(tmp_path):
-    """A folder as format 1 wrote it. It is never written again: later releases must open it."""
-    shutil.unpack_archive(Path(__file__).with_name("format_1.tar.xz"), tmp_path)
-    return tmp_path
+def unpacked(version, folder):
+    """A folder as a release wrote it. The archives are never written again: later releases must open them."""
+    shutil.unpack_archive(Path(__file__).with_name(f"format_{version}.tar.xz"), folder)
+    return folder
 
 
-def test_format_1_opens_whole(released):
-    study = pp.load_study(released)
+def assert_as_archived(study, version):
     assert study.complete
-    assert {name: len(frame) for name, frame in study.frames.items()} == {
-        "pairs": 6,
-        "excluded": 3,
-        "behavior": 6,
-        "geometry": 18,
-        "dimension": 9,
-        "propagation": 174,
-        "propagation_map": 225,
-        "attention": 72,
-        "head_scores": 12,
-        "patching": 48,
-        "hotflip_steps": 6,
-        "shortlist": 4,
-    }
+    found = {name: (len(f), f.select_dtypes("number").abs().sum().sum()) for name, f in study.frames.items()}
+    assert found == {name: pytest.approx(numbers, abs=1e-3) for name, numbers in ARCHIVES[version].items()}
+
+
+@pytest.mark.parametrize("version", ARCHIVES)
+def test_every_format_opens_whole_with_its_numbers(tmp_path, version):
+    study = pp.load_study(unpacked(version, tmp_path))
+    assert_as_archived(study, version)
+    assert all(0 in set(frame["seed"]) for frame in study.frames.values())
     assert "Patching head" in study.write_report().read_text(encoding="utf-8")
 
 
-def test_a_later_format_is_refused(released):
-    manifest = json.loads((released / "manifest.json").read_text())
-    (released / "manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
+@pytest.mark.slow
+def test_format_1_is_extended_without_mixing_definitions_or_losing_its_numbers(model, tmp_path):
+    folder = unpacked(1, tmp_path / "old")
+    with pytest.raises(pp.InputError, match="other weights"):
+        archived(boot(tiny_hf("gpt2", seed=1), model.name)).run(folder)
+    assert_as_archived(pp.load_study(folder), 1)
+
+    with pytest.warns(UserWarning) as caught:
+        part = cheap(model, texts=archived(model).texts, max_tokens=24, generate=2).run(folder)
+    assert ["manifest.1.json" in str(caught[0].message), "repeat those runs" in str(caught[1].message)] == [True] * 2
+    assert set(part.behavior.frame["perturbation"]) == {"token"}
+    assert set(part.missing["perturbation"].dropna()) == {"typo", "hotflip", "hotflip_control"}
+    whole = archived(model, seeds=[0, 1]).run(folder)
+    assert whole.complete
+    fresh = archived(model, seeds=[0, 1]).run(tmp_path / "fresh")
+    pd.testing.assert_frame_equal(whole.patching.summary(), fresh.patching.summary())
+    assert_as_archived(earlier := pp.load_study(folder / "manifest.1.json"), 1)
+    assert earlier.write_report().name == "report.1.html"
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format_version": 3}')
     with pytest.raises(pp.InputError, match="upgrade"):
-        pp.load_study(released)
+        pp.load_study(tmp_path)
+
+
+@pytest.mark.parametrize("version", ARCHIVES)
+def test_a_manifest_with_a_missing_key_gets_one_line(tmp_path, version):
+    path = unpacked(version, tmp_path) / "manifest.json"
+    whole, records = path.read_text(), "units" if version == 1 else "series"
+    places = [(key,) for key in json.loads(whole)] + [(records, 0, key) for key in json.loads(whole)[records][0]]
+    places += [("settings", key) for key in json.loads(whole)["settings"]]
+    places += [("models", "tiny-gpt2", key) for key in ("weights", "architecture", "ran")]
+    for *parents, key in places:
+        inner = manifest = json.loads(whole)
+        for parent in parents:
+            inner = inner[parent]
+        del inner[key]
+        path.write_text(json.dumps(manifest))
+        with pytest.raises(pp.InputError, match=f"^[^\n]*damaged[^\n]*{key}[^\n]*$"):
+            pp.load_study(tmp_path)
+
+
+def test_flipped_bits_and_swapped_files_are_computed_again(model, tmp_path, no_report):
+    study = cheap(model, analyses=["behavior", "geometry"])
+    before, rng = study.run(tmp_path / "whole"), random.Random(0)
+    folder = shutil.copytree(before.folder, tmp_path / "damaged")
+    for path in unit_files(folder):
+        data = bytearray(path.read_bytes())
+        data[-rng.randrange(1, min(len(data), 3000))] ^= 1 << rng.randrange(8)  # in the footer
+        path.write_bytes(data)
+    first, second = sorted(before.folder.glob("units/behavior/*"))
+    shutil.copy(first, folder / "units" / "behavior" / second.name)
+    with pytest.warns(UserWarning, match="6 units are missing"):
+        assert not pp.load_study(folder).frames
+    assert_same_tables(study.run(folder), before)
+
+
+def test_a_flipped_bit_in_the_footer_of_format_1_is_noticed_or_harmless(tmp_path):
+    store = pp.load_study(unpacked(1, tmp_path)).store
+    unit = next(units[0] for series, units in store.units.items() if series.kind == "behavior")
+    path, rng = tmp_path / "units" / "behavior" / f"{unit.key}.parquet", random.Random(0)
+    whole, expected = path.read_bytes(), store.files.read(unit)["behavior"].to_pandas()
+    for _ in range(300):
+        data = bytearray(whole)
+        data[-rng.randrange(1, int.from_bytes(whole[-8:-4], "little"))] ^= 1 << rng.randrange(8)
+        path.write_bytes(data)
+        if (tables := store.files.read(unit)) is not None:
+            pd.testing.assert_frame_equal(tables["behavior"].to_pandas(), expected, check_dtype=False)
 
 
 def test_unit_keys_are_pinned():
     """A changed key makes every user's study compute that unit again."""
-    units = Plan(pp.Study(texts=["one text"], perturbations="typo")).units
-    assert {unit.kind: unit.key for unit in units} == {
-        "pairs": "c11f1921d146e6891054",
-        "behavior": "098f9bb08196732608e7",
-        "geometry": "2274b6931a9a4d46f783",
-        "attention": "e0c787f3b9ff56836320",
-        "heads": "7709b0fa37d91025b5b8",
-        "patching": "9e918c40f4397ab1c7c1",
+    analyses = ["behavior", "geometry", "attention", "patching", "hotflip"]
+    study = pp.Study(texts=["one text"], perturbations="typo", analyses=analyses, hotflip={"shortlists": [1]})
+    keys = {(s.kind, s.reads): u[0].key for s, u in Plan(study).units.items() if s.condition[0] != "hotflip_control"}
+    assert keys == {
+        ("pairs", None): "18f7d5d65619e9e45c17",
+        ("behavior", None): "11b05415e9eaa0a157f4",
+        ("geometry", None): "66a529d3472d1794af56",
+        ("attention", None): "acfda9c8477999bd21ca",
+        ("heads", None): "d9d62e08e900529cced4",
+        ("patching", None): "1ff59145f7677d384426",
+        ("attack", None): "61b2a9019e56ae8dcc3b",
+        ("behavior", "attack"): "d4b35643c96f98b81c92",
+        ("geometry", "attack"): "2dafbecc6dcd35e44111",
+        ("attention", "attack"): "e0135966315468689374",
+        ("shortlist", None): "4c8dd4607c9640b4d2ba",
     }
-
-
-def test_a_revised_search_outdates_its_own_units_and_no_others():
-    def versions(search):
-        study = pp.Study(texts=["one text"], analyses=["behavior", "hotflip"], hotflip={"search": search})
-        return {(unit.analysis, unit.version) for unit in Plan(study).units}
-
-    assert versions("fast") - versions("exact") == {("hotflip", 2)}
-    assert versions("exact") - versions("fast") == {("hotflip", 1)}
-
-
-@pytest.mark.parametrize("path", sorted(DATA.glob("*.toml")), ids=lambda path: path.name)
-def test_example_studies_are_valid(path):
-    assert Plan(pp.Study.from_toml(path)).units
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("rate = [0.3]", "Did you mean 'rates'"),
-        ("[patching]\nmetric = 'kl'", "Did you mean 'metrics'"),
-        ("rates = [30]", "use 0.3"),
-        ("perturbations = ['typos']", "'typos'"),
-        ("analyses = ['behavior']\n[hotflip]\nsearch = 'fast'", "add 'hotflip'"),
-        ("models = [3]", "Expected a model"),
-        ("rates = [", "not valid TOML"),
-        ("[patching]\nmetrics = ['nll']", "use 'kl'"),
-    ],
-)
-def test_mistakes_in_a_study_file(tmp_path, content, message):
-    (tmp_path / "study.toml").write_text(content)
-    with pytest.raises(pp.InputError, match=message) as caught:
-        pp.Study.from_toml(tmp_path / "study.toml").run(tmp_path / "out")
-    assert "\n" not in str(caught.value)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_study_file_as_windows_saves_it(tmp_path, encoding):
-    (tmp_path / "é.txt").write_text("one text")
-    (tmp_path / "study.toml").write_text('texts = "é.txt"\nrates = 0.5\n', encoding=encoding, newline="\r\n")
-    study = pp.Study.from_toml(tmp_path / "study.toml")
-    assert (study.texts, study.rates) == (str(tmp_path / "é.txt"), [0.5])

@@ -34,10 +34,8 @@ def _attacks_and_their_levels(study: StudySettings) -> Iterator[Request]:
 
 
 def _other_shortlists(study: StudySettings) -> Iterator[Request]:
-    # Their rows share a table with the attack's, so they must be computed again whenever it is.
-    shared = (("kind attack", ATTACKS.version),)
     for size in sorted(set(study.hotflip.shortlists) - {study.hotflip.candidates}):
-        yield from (replace(one, kind="shortlist", variant=size, basis=one.basis + shared) for one in _attacks(study))
+        yield from (replace(one, kind="shortlist", variant=size) for one in _attacks(study))
 
 
 def _candidates(study: StudySettings, unit: Unit) -> int:
@@ -47,7 +45,8 @@ def _candidates(study: StudySettings, unit: Unit) -> int:
 def _run(model: Model, study: StudySettings, task: Task) -> dict[Unit, Tables]:
     (unit,) = task.units
     _, rate, seed = unit.series.condition
-    options = study.hotflip.options() | {"candidates": _candidates(study, unit)}
+    options = study.hotflip.options()
+    options["candidates"] = _candidates(study, unit)
     strategy = make_strategy(model, **options, precision=None)
     texts, length = list(task.columns["clean"]), study.max_tokens
     attack, control = make_attacks(model, texts, rate, seed, strategy, length, study.protocol, False, unit.start)  # type: ignore[arg-type]
@@ -67,7 +66,7 @@ def _a_few_steps(study: StudySettings, unit: Unit) -> Unit:
     return unit._replace(series=replace(unit.series, condition=condition._replace(rate=min(condition.rate or 0, 0.06))))
 
 
-ATTACKS: Kind = Kind(
+ATTACKS = Kind(
     "attack",
     version=2,
     tables=("pairs", "excluded", "hotflip_steps", "shortlist"),
@@ -78,4 +77,11 @@ ATTACKS: Kind = Kind(
     settings=("hotflip", "precision"),
     trial=_a_few_steps,
 )
-SHORTLISTS = replace(ATTACKS, name="shortlist", version=2, tables=("shortlist",), requests=_other_shortlists)
+SHORTLISTS = replace(
+    ATTACKS,
+    name="shortlist",
+    version=2,
+    tables=("shortlist",),
+    requests=_other_shortlists,
+    builds_on=("pairs", "attack"),
+)

@@ -60,7 +60,7 @@ def _level(name: str, version: int, tables: tuple[str, ...], passes: float, sett
     )
 
 
-# Every other kind makes pairs or windows of text too, so raising this version computes every unit again.
+# Every other kind builds on the pairs, so raising this version computes every unit again.
 PAIRS = _level("pairs", 2, ("pairs", "excluded"), 0.02)
 BEHAVIOR = _level("behavior", 2, ("behavior",), 1, ("generate",))
 GEOMETRY = _level("geometry", 2, ("geometry", "dimension", "propagation", "propagation_map"), 0.5, ("drop_dimensions",))

@@ -22,6 +22,7 @@ class Kind:
         run: Computes the tables of each unit of a task, on a worker.
         cost: A unit's cost in rough forward passes, for the progress bar and the dry run.
         settings: The keys that change its numbers, beyond the texts, `protocol` and `max_tokens`.
+        builds_on: The kinds whose code it uses. Raising one of their versions computes its units again, too.
         check: Refuses settings or data that it cannot run, before any model is loaded.
         shares: Units of the same samples for which this gives the same value are one task, and so share passes.
         work: What a dry run calls its tasks, if not by the kind's name.
@@ -37,6 +38,7 @@ class Kind:
     run: Callable[[Model, StudySettings, Task], dict[Unit, Tables]]
     cost: Callable[[StudySettings, Unit], float]
     settings: tuple[str, ...] = ()
+    builds_on: tuple[str, ...] = ("pairs",)
     check: Callable[[StudySettings, Columns], None] = lambda study, columns: None
     shares: Callable[[StudySettings, Unit], Hashable] = lambda study, unit: unit.series
     work: str | None = None
