@@ -82,7 +82,7 @@ def test_a_function_reaches_a_worker_that_lacks_its_modules(load, name):
 
 def test_another_process_finds_the_same(load):
     here = Fingerprint(load(PROGRAMS["global"]), "f").digest
-    code = "import program\nfrom perturbprop.study.fingerprint import Fingerprint\nprint(Fingerprint(program.f, '').digest)"
+    code = "import program, perturbprop.study.fingerprint as p; print(p.Fingerprint(program.f, '').digest)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == here
 
 

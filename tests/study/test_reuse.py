@@ -102,7 +102,11 @@ def test_a_new_attack_is_measured_anew_and_nothing_else_is(model, tmp_path, monk
     assert pp.load_study(tmp_path).complete
     with pytest.warns(UserWarning, match="kind attack"):
         results = archived(model).run(tmp_path)
-    assert {(u.series.kind, u.series.condition.perturbation) for u in computed} == {("attack", "hotflip"), *levels}
+    assert {(u.series.kind, u.series.condition.perturbation) for u in computed} == {
+        ("attack", "hotflip"),
+        ("shortlist", "hotflip"),
+        *levels,
+    }
     assert results.complete
 
     computed.clear()
