@@ -1,5 +1,6 @@
 """Running tasks on Dask: a private local cluster or the user's own."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -41,6 +42,7 @@ def local_cluster(workers: int) -> Iterator[LocalCluster]:
                 dashboard_address="127.0.0.1:0",
                 worker_dashboard_address="127.0.0.1:0",
                 scheduler_kwargs={"dashboard": False},
+                silence_logs=logging.ERROR,
                 memory_limit=0,  # or Dask would restart a worker for holding its model
             ) as cluster,
         ):

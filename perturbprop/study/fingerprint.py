@@ -9,6 +9,7 @@ import dis
 import hashlib
 import json
 import os
+import pickle
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -43,19 +44,16 @@ class Fingerprint:
         self.modules: set[ModuleType] = set()
         self.files: dict[str, str] = {}
         self.imports_late = False
-        self._ancestors: list[int] = []
+        self._seen: dict[int, tuple[int, Any]] = {}  # holding each object keeps its id from being used again
         try:
             self.digest = self._of(function)[:20]
-        except (TypeError, RecursionError, RuntimeError) as error:
+        except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError) as error:
             raise InputError(
                 f"Cannot tell whether the {label} has changed between runs, as it refers to something that cannot "
                 f"be read ({error}): make that object inside the function."
             ) from None
 
     def _of(self, value: Any) -> str:
-        if id(value) in self._ancestors:  # a function that calls itself, or any other cycle
-            return f"ancestor {self._ancestors.index(id(value))}"
-        self._ancestors.append(id(value))
         total = hashlib.sha256(type(value).__qualname__.encode())
         if value is None or value is ... or type(value) in (bool, int, float, complex, bytes):
             total.update(value if isinstance(value, bytes) else repr(value).encode())
@@ -64,11 +62,23 @@ class Fingerprint:
             if content := file_digest(str(value)):
                 self.files[str(value)] = content
             total.update(ascii((str(value), content)).encode())
+        elif id(value) in self._seen:  # a function that calls itself, or anything else that is reached twice
+            return f"seen {self._seen[id(value)][0]}"
         else:
+            # Whether two equal constants are one object is the compiler's choice, so those are read each time.
+            if type(value) not in (tuple, frozenset, CodeType):
+                self._seen[id(value)] = len(self._seen), value
             for part in self._parts(value):
                 total.update(self._of(part).encode())
-        self._ancestors.pop()
         return total.hexdigest()
+
+    def _of_member(self, member: Any) -> str:
+        """A set's order changes from process to process, so no member may depend on which were read before it."""
+        before = len(self._seen)
+        found = self._of(member)
+        while len(self._seen) > before:
+            self._seen.popitem()
+        return found
 
     def _parts(self, value: Any) -> Any:
         if type(value) in (list, tuple):
@@ -76,14 +86,14 @@ class Fingerprint:
         if type(value) in (dict, MappingProxyType):
             return list(value.items())
         if isinstance(value, set | frozenset):
-            return sorted(map(self._of, value))
+            return sorted(map(self._of_member, value))
         if isinstance(value, torch.Tensor):
             data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
             return str(value.dtype), tuple(value.shape), hashlib.sha256(data.data).digest()
         if isinstance(value, np.ndarray):
             return str(value.dtype), value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()
         if isinstance(value, torch.nn.Module) and not _is_users(sys.modules.get(type(value).__module__)):
-            return type(value), list(value.parameters())  # a whole model holds caches and locks, too
+            return _network_parts(value)
         if isinstance(value, CodeType):
             signature = value.co_varnames, value.co_argcount, value.co_kwonlyargcount
             return value.co_code, value.co_consts, value.co_names, value.co_exceptiontable, *signature
@@ -147,6 +157,18 @@ class Fingerprint:
         if module is not None and _is_users(module):
             self.modules.add(module)
         return module is None or _is_users(module)
+
+
+def _network_parts(network: torch.nn.Module) -> list[Any]:
+    """A library's network by its layers, weights and plain options. Its caches and locks do not count."""
+
+    def options(owner: Any) -> dict[str, Any]:
+        own = getattr(owner, "__dict__", {}).items()
+        return {name: one for name, one in own if isinstance(one, int | float | str) and not name.startswith("_")}
+
+    layers = [(type(layer), options(layer)) for layer in network.modules()]
+    configs = [options(getattr(network, name, None)) for name in ("cfg", "config")]
+    return [layers, configs, list(network.parameters()), list(network.buffers())]
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -48,12 +48,13 @@ class StudyResults(StudyTables):
         return self.store.folder
 
     def asked_by(self, plan: Plan) -> "StudyResults":
-        """Only the rows that one plan asked for, without those that other runs added to the folder."""
-        sizes = {series.role: units[-1].stop for series, units in plan.units.items()}
+        """Only the rows that one plan asked for, without other runs' rows or those of a model that failed."""
+        names = plan.sources.keys() - self.failures.keys()
+        sizes = {series.role: units[-1].stop for series, units in plan.units.items() if series.model in names}
         if all(u.stop <= sizes.get(series.role, 0) for series, units in self.store.units.items() for u in units):
             return self
         frames, _ = self.store.collect(sizes)
-        models = {name: model for name, model in self.manifest["models"].items() if name in plan.sources}
+        models = {name: model for name, model in self.manifest["models"].items() if name in names}
         return replace(self, frames=frames, manifest=self.manifest | {"models": models})
 
     def pairs(self, model: Any, perturbation: str, rate: float | None = None, seed: int | None = None) -> Pairs:

@@ -1,6 +1,7 @@
 """From a study's settings to small units of work, and from pending units to tasks that share passes."""
 
 import os
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -83,10 +84,11 @@ class Plan:
             step, read_units = request.step or size, self.units[read] if read else []
             self.units[series] = []
             for start in range(0, size, step):
-                unit = Unit(series, start, min(size, start + step), "")
-                inputs = [other.key for other in read_units if other.overlaps(unit)]
-                key = digest([series.kind, model, *series.condition, series.variant, start, unit.stop, basis, inputs])
-                self.units[series].append(unit._replace(key=key))
+                stop = min(size, start + step)
+                first = bisect_right(read_units, start, key=lambda unit: unit.stop)
+                inputs = [unit.key for unit in read_units[first : bisect_left(read_units, stop, key=lambda u: u.start)]]
+                key = digest([series.kind, model, *series.condition, series.variant, start, stop, basis, inputs])
+                self.units[series].append(Unit(series, start, stop, key))
         return series
 
     def _basis(self, request: Request) -> dict[str, str | int]:

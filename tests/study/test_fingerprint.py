@@ -26,6 +26,7 @@ PROGRAMS = {
     "array": "import numpy\nV = numpy.zeros(9999)\nV[5000] = 1\ndef f(x): return x @ V",
     "frame": "import pandas\nT = pandas.DataFrame({'a': ['x'], 'b': [1]})\ndef f(x): return T.b[x]",
     "probe": "import torch\ntorch.manual_seed(1)\nP = torch.nn.Linear(2, 2)\ndef f(x): return P(x)",
+    "option": "import torch\nP = torch.nn.Sequential(torch.nn.LeakyReLU(0.1))\ndef f(x): return P(x)",
     "pattern": "import re\nP = re.compile('a1')\ndef f(x): return P.sub('', x)",
     "state": "import dataclasses as d\n@d.dataclass\nclass C:\n    k: int\n    def __call__(s): return s.k\nf = C(1)",
     "method": "class C:\n    @property\n    def k(self): return 1\n    def m(self): return self.k\nf = C().m",
