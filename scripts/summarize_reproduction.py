@@ -6,12 +6,14 @@ from pathlib import Path
 import pandas as pd
 
 import perturbprop as pp
+from perturbprop.errors import check_choice
 from perturbprop.paper.claims import judge
 from perturbprop.results.files import save_table
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("study", type=Path)
 parser.add_argument("out", type=Path)
+parser.add_argument("--table", action="append", help="write only this table; repeatable")
 arguments = parser.parse_args()
 
 study = pp.load_study(arguments.study)
@@ -31,5 +33,6 @@ if study.has("attention"):
         for first in range(6)
         for rows in [heads[heads["layer"] >= first]]
     )
-for name, table in tables.items():
-    save_table(table.round(4), arguments.out / f"{name}.csv")
+for name in arguments.table or tables:
+    check_choice("table", name, tables)
+    save_table(tables[name].round(4), arguments.out / f"{name}.csv")
