@@ -84,7 +84,8 @@ class Settings(BaseModel):
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            first = error.errors()[0]
+            # Where a setting has several forms, the deepest error is of the form that was meant.
+            first = max(error.errors(), key=lambda one: len(one["loc"]))
             if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
                 raise cause from None
             key = ".".join(part for part in first["loc"] if isinstance(part, str) and "[" not in part)

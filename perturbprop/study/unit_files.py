@@ -87,7 +87,7 @@ def joined(units: Iterable[dict[str, pa.Table]]) -> dict[str, pd.DataFrame]:
                     recent[name] = []
     frames = {}
     for name, last in recent.items():
-        frames[name] = _concatenated([*blocks.pop(name, ()), *last]).to_pandas(use_threads=False, split_blocks=True)
+        frames[name] = _concatenated([*blocks.pop(name, ()), *last]).to_pandas(use_threads=False)
         pa.default_memory_pool().release_unused()
     return frames
 

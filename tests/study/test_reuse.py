@@ -1,5 +1,6 @@
 """A stored unit is reused only if everything that it came from is the same."""
 
+import copy
 import hashlib
 import json
 import random
@@ -10,12 +11,14 @@ import pandas as pd
 import pytest
 import torch
 from huggingface_hub import constants
+from transformer_lens.config import TransformerBridgeConfig
+from transformer_lens.model_bridge import TransformerBridge
 
 import perturbprop as pp
 from perturbprop.engine import loading
 from perturbprop.study.kinds import attacks
 from perturbprop.study.plan import Plan
-from tests.models import boot, save_tiny, tiny_hf
+from tests.models import DEVICE, boot, save_tiny, tiny_hf, tokenizer
 from tests.studies import archived, cheap, dropping, raise_version, reading, unit_files, watch_units
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -226,3 +229,16 @@ def test_a_folder_named_like_a_hub_model_is_that_folder(publish, model_folder, t
     shutil.rmtree(tmp_path / folder)
     with pytest.raises(pp.InputError, match="no folder"):
         source.load()
+
+
+def test_a_model_without_a_hugging_face_config_is_known_by_its_outputs(texts, tmp_path):
+    def toy(activation):
+        shape = {"d_model": 32, "d_head": 8, "n_heads": 4, "n_layers": 2, "n_ctx": 160, "d_vocab": 2200, "d_mlp": 64}
+        config = TransformerBridgeConfig(**shape, act_fn=activation, normalization_type="LN", seed=0)
+        return TransformerBridge.boot_native(config, tokenizer=copy.deepcopy(tokenizer()), device=DEVICE)
+
+    first, second = toy("gelu"), toy("relu")
+    second.original_model.load_state_dict(first.original_model.state_dict())
+    assert cheap(first).run(tmp_path).behavior.frame["kl"].tolist() == kl(first, texts)
+    with pytest.raises(pp.InputError, match="other outputs"):
+        cheap(second).run(tmp_path)
