@@ -8,7 +8,7 @@ from rapidfuzz.distance import Levenshtein
 
 import perturbprop as pp
 from benchmarks.harness import GPT2, benchmark, loaded, plain, report_speedup, timed
-from perturbprop.analyses.circuits import Circuits
+from perturbprop.analyses.copying import OVCircuits
 from perturbprop.analyses.heads import copying_tokens
 from perturbprop.inputs.edits import PERTURBATIONS
 
@@ -121,7 +121,7 @@ def copying(texts):
 
     theirs = 72 * timed(lambda: [unfactored(0, 0), unfactored(11, 3)])[0]
     for protocol in ("paper", "aligned"):
-        circuits = Circuits(bridge, protocol)
+        circuits = OVCircuits(bridge, protocol)
         report_speedup(
             protocol, timed(lambda c=circuits: [c.copied(layer, tokens) for layer in range(12)])[0], theirs, 12
         )

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from perturbprop.analyses.geometry import propagation
     from perturbprop.analyses.heads import head_scores
     from perturbprop.analyses.patching.causal import causal_test
-    from perturbprop.analyses.patching.components import patch
-    from perturbprop.analyses.patching.metrics import LogitDiff
+    from perturbprop.analyses.patching.patch import patch
+    from perturbprop.metrics.answers import LogitDiff
     from perturbprop.engine.loading import load_model
     from perturbprop.engine.model import Model
     from perturbprop.errors import InputError
@@ -34,7 +34,7 @@ __version__ = "0.1.0"
 # Each name is imported on first use: PyTorch takes seconds to import, and `perturbprop --help` needs none of it.
 _HOMES = {
     "InputError": "errors",
-    "LogitDiff": "analyses.patching.metrics",
+    "LogitDiff": "metrics.answers",
     "Model": "engine.model",
     "Pair": "inputs.pair",
     "Pairs": "inputs.pairs",
@@ -53,7 +53,7 @@ _HOMES = {
     "load_study": "study.folder",
     "load_task": "inputs.tasks",
     "load_texts": "inputs.texts",
-    "patch": "analyses.patching.components",
+    "patch": "analyses.patching.patch",
     "perturb": "inputs.perturbations",
     "plot_heads": "results.figures.heatmaps",
     "propagation": "analyses.geometry",

@@ -1,12 +1,19 @@
 """The error that bad input raises, and the checks that several layers share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from numbers import Integral, Real
+from typing import Any
 
 
 class InputError(ValueError):
     """Something that the user can put right. The message is one line: the cause, then the remedy."""
+
+
+def as_list(given: Any) -> list[Any]:
+    """One value, or any list, tuple, range, array or tensor of them."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    return list(given) if isinstance(given, Collection) and not isinstance(given, str | Mapping) else [given]
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

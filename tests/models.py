@@ -13,6 +13,19 @@ import perturbprop as pp
 
 FUSED = ["gpt2", "gpt_neox", "llama", "qwen2"]
 HOOKS_ONLY = ["qwen3", "gemma2", "granite"]
+ARCHITECTURES = [
+    *FUSED,
+    *HOOKS_ONLY,
+    "gemma3_text",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "phi",
+    "phi3",
+    "opt",
+    "gptj",
+    "bloom",
+]
 END = "<|endoftext|>"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of the package's models; their oracles stay on the CPU
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 from scipy.stats import entropy
+from torch.overrides import TorchFunctionMode
 
 
 def blocks(hf):
@@ -16,19 +17,64 @@ def _first(owner, *names):
     return next(getattr(owner, name) for name in names if hasattr(owner, name))
 
 
+def _find(owner, *names):
+    return next((getattr(owner, name) for name in names if hasattr(owner, name)), None)
+
+
+class _Softmax(TorchFunctionMode):
+    """Edits the attention pattern of the module that is running, as [batch, query, head and key]."""
+
+    def __init__(self, edit):
+        super().__init__()
+        self.edit, self.on = edit, False
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        out = function(*arguments, **options or {})
+        if self.on and function is torch.nn.functional.softmax:
+            return self.edit(out.transpose(1, 2).flatten(2)).unflatten(2, (out.shape[1], -1)).transpose(1, 2)
+        return out
+
+
+def _joint_columns(config, width, part):
+    """Where q, k or v lies in a joint projection's output."""
+    heads, which = config.num_attention_heads, "qkv".index(part)
+    if config.model_type in ("gpt_neox", "bloom"):
+        return torch.arange(width).view(heads, 3, -1)[:, which].flatten()
+    return torch.arange(width).split([config.hidden_size, *[(width - config.hidden_size) // 2] * 2])[which]
+
+
 @contextmanager
 def editing(hf, component, layer, edit):
-    """Pass one site through `edit`. For `head` it is the input of the attention's output projection."""
+    """Pass one site through `edit`, as [1, pos, width], with any heads side by side."""
     block = blocks(hf)[layer]
-    if component in ("head", "attention"):
-        attention = _first(block, "attn", "attention", "self_attn", "self_attention")
-        projection = _first(attention, "c_proj", "dense", "o_proj", "out_proj")
-    if component == "head":
-        handle = projection.register_forward_pre_hook(lambda _, inputs: (edit(inputs[0]),))
-    else:
-        module = projection if component == "attention" else block.mlp if component == "mlp" else block
-        handle = module.register_forward_hook(lambda _, __, output: edit(output))
-    with handle:
+    attention, mlp = _find(block, "attn", "attention", "self_attn", "self_attention"), getattr(block, "mlp", block)
+    projection = _find(attention, "c_proj", "dense", "o_proj", "out_proj")
+    down = _find(mlp, "c_proj", "dense_4h_to_h", "down_proj", "fc2", "fc_out")
+
+    def output(_, __, out):
+        if isinstance(out, tuple):
+            return output(_, __, out[0]), *out[1:]
+        return edit(out[None])[0] if out.ndim == 2 else edit(out)
+
+    def joint(_, __, out):
+        columns = _joint_columns(hf.config, out.shape[-1], component)
+        return out.index_copy(-1, columns, edit(out[..., columns]))
+
+    with ExitStack() as stack:
+        if component == "pattern":
+            mode = stack.enter_context(_Softmax(edit))
+            stack.enter_context(attention.register_forward_pre_hook(lambda *_: setattr(mode, "on", True)))
+            stack.enter_context(attention.register_forward_hook(lambda *_: setattr(mode, "on", False)))
+        elif component in ("q", "k", "v"):
+            own = _find(attention, f"{component}_proj")
+            module = own or _first(attention, "c_attn", "query_key_value", "qkv_proj")
+            stack.enter_context(module.register_forward_hook(output if own else joint))
+        elif component in ("embedding", "head", "neuron"):
+            module = {"embedding": block, "head": projection, "neuron": down}[component]
+            stack.enter_context(module.register_forward_pre_hook(lambda _, inputs: output(_, _, inputs)))
+        else:
+            module = {"attention": projection, "mlp": down or mlp, "residual": block}[component]
+            stack.enter_context(module.register_forward_hook(output))
         yield
 
 
@@ -56,17 +102,22 @@ def run(hf, tokens):
 
 
 @contextmanager
-def patching(hf, donor, cells, rows, value=None):
-    """Set each (component, layer, head) to the donor's values. `rows` holds (donor, receiver) positions."""
+def patching(hf, donor, cells, rows, value=None, share=1):
+    """Set each (component, layer, head) to the donor's values. `rows` holds (donor, receiver) positions.
 
-    def setter(source, head):
+    With a `share`, it goes only so far towards them.
+    """
+
+    def setter(source, component, head):
         def edit(x):
             if x.shape[1] == 1:  # a generated token
                 return x
-            width = x.shape[-1] // hf.config.num_attention_heads
+            heads = getattr(hf.config, "num_key_value_heads", None) if component in ("k", "v") else None
+            width = 1 if component == "neuron" else x.shape[-1] // (heads or hf.config.num_attention_heads)
             part = slice(None) if head is None else slice(head * width, (head + 1) * width)
             x = x.clone()
-            x[0, rows[:, 1], part] = source[rows[:, 0], part] if value is None else value
+            own = x[0, rows[:, 1], part]
+            x[0, rows[:, 1], part] = own + share * ((source[rows[:, 0], part] if value is None else value) - own)
             return x
 
         return edit
@@ -74,7 +125,7 @@ def patching(hf, donor, cells, rows, value=None):
     sources = [activation(hf, donor, component, layer) for component, layer, _ in cells]
     with ExitStack() as stack:
         for source, (component, layer, head) in zip(sources, cells, strict=True):
-            stack.enter_context(editing(hf, component, layer, setter(source, head)))
+            stack.enter_context(editing(hf, component, layer, setter(source, component, head)))
         yield
 
 

@@ -7,13 +7,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.analyses.behavior import NOTHING_COMPARED
 from perturbprop.analyses.rows import Block, block
 from perturbprop.engine.activations import Run
 from perturbprop.engine.architecture import NO_ATTENTION
 from perturbprop.engine.base import Engine
 from perturbprop.inputs.pair import Pair
 from perturbprop.maths.metrics import span_entropy
+from perturbprop.metrics.record import NOTHING_COMPARED
 
 
 def mean_entropy(pair: Pair, side: int, run: Run, engine: Engine) -> Float[Tensor, "layer head"]:

@@ -2,64 +2,40 @@
 
 import math
 from collections.abc import Sequence, Set
-from itertools import takewhile
 
-from jaxtyping import Float
 from torch import Tensor
 
 from perturbprop.analyses.rows import Block, block
 from perturbprop.engine.activations import Run
 from perturbprop.inputs.pair import Pair
-from perturbprop.inputs.vocabulary import Vocabulary
-from perturbprop.maths.metrics import text_distance
-
-NOTHING_COMPARED = "no aligned position to compare"
+from perturbprop.metrics.record import NOTHING_COMPARED, Metric, Subject
+from perturbprop.metrics.table import BEHAVIOR
 
 
-def token_losses(run: Run) -> Float[Tensor, " scored"]:
-    """Entry t is the surprisal of token t + 1."""
-    return run.prediction.at(slice(0, -1)).surprisal(run.tokens[1:])
+def measure_behavior(pair: Pair, runs: Sequence[Run], continuations: Sequence[list[int]], stops: Set[int]) -> Block:
+    """One row. `runs` and `continuations` are by side, and the second may be empty."""
 
+    def value(metric: Metric, side: int) -> Tensor | float:
+        if metric.of_continuations and continuations:
+            return metric.of_continuations(pair, continuations[0], continuations[side], stops)
+        if metric.score and len(read := metric.reads(pair, side)):
+            return metric.score(runs[side].prediction.at(read), Subject(pair, side, runs[0].prediction))
+        return math.nan
 
-def divergence(vocabulary: Vocabulary, clean: Sequence[int], perturbed: Sequence[int]) -> float:
-    return text_distance(vocabulary.decode(clean), vocabulary.decode(perturbed))
-
-
-def generation_divergence(vocabulary: Vocabulary, clean: list[int], perturbed: list[int], stops: Set[int]) -> float:
-    """The divergence of two continuations, over the steps that both had room for, each up to a stop token."""
-    steps = min(len(clean), len(perturbed))
-    texts = (list(takewhile(lambda token: token not in stops, side[:steps])) for side in (clean, perturbed))
-    return divergence(vocabulary, *texts)
-
-
-def measure_behavior(
-    pair: Pair, clean: Run, perturbed: Run, continuations: tuple[list[int], list[int]] | None, stops: Set[int]
-) -> Block:
-    vocabulary, compared = pair.vocabulary, pair.compared
-    losses = [token_losses(run).cpu().double() for run in (clean, perturbed)]
-    nll = [float(side.mean()) for side in losses]
-    sizes = [sum(map(len, map(vocabulary.token_bytes, run.tokens[1:].tolist()))) for run in (clean, perturbed)]
-    bits = [
-        float(side.sum()) / math.log(2) / size if size else math.nan for side, size in zip(losses, sizes, strict=True)
-    ]
-    untouched = compared[pair.untouched[pair.compared_rows] & (compared[:, 0] > 0)] - 1
-    before, after = clean.prediction.at(compared[:, 0]), perturbed.prediction.at(compared[:, 1])
-    reason = None if len(untouched) else "no untouched token to score"
+    wanted = [(metric, side) for metric in BEHAVIOR for side in ((1,) if metric.behavior == "value" else (0, 1))]
+    values = {(metric, side): float(value(metric, side)) for metric, side in wanted}
+    columns: dict[str, float] = {}
+    for metric in BEHAVIOR:
+        if metric.behavior == "sides":
+            columns |= {f"{metric.name}_clean": values[metric, 0], f"{metric.name}_perturbed": values[metric, 1]}
+        columns[metric.column] = values[metric, 1] - values.get((metric, 0), 0)
+    reason = "no untouched token to score" if math.isnan(columns["untouched_nll_delta"]) else ""
     return block(
         sample=pair.sample,
-        nll_clean=nll[0],
-        nll_perturbed=nll[1],
-        nll_delta=nll[1] - nll[0],
-        bits_per_byte_clean=bits[0],
-        bits_per_byte_perturbed=bits[1],
-        bits_per_byte_delta=bits[1] - bits[0],
-        untouched_nll_delta=float((losses[1][untouched[:, 1]] - losses[0][untouched[:, 0]]).mean()),
-        divergence=divergence(vocabulary, before.best.tolist(), after.best.tolist()) if len(compared) else math.nan,
-        generation_divergence=generation_divergence(vocabulary, *continuations, stops) if continuations else math.nan,
-        kl=float(after.kl_from(before).mean().clamp_min(0)),
-        generated=min(map(len, continuations)) if continuations else 0,
-        compared=len(compared),
+        **columns,
+        generated=min(map(len, continuations), default=0),
+        compared=len(pair.compared),
         coverage=pair.coverage,
         achieved_rate=pair.achieved_rate,
-        reason=(reason if len(compared) else NOTHING_COMPARED) or "",
+        reason=reason if len(pair.compared) else NOTHING_COMPARED,
     )

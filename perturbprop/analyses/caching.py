@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from perturbprop.engine.activations import hook_name
 from perturbprop.engine.architecture import hf_config
-from perturbprop.engine.model import as_model
+from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError
+from perturbprop.graph.sites import hook_name
 from perturbprop.inputs.pair import Pair
 
 
-def cache(model: Any, pair: Pair, names: str | Sequence[str] | None = None) -> tuple[Any, Any]:
+def cache(model: ModelLike, pair: Pair, names: str | Sequence[str] | None = None) -> tuple[Any, Any]:
     """The clean and the perturbed `ActivationCache`, as `run_with_cache` gives them, with a batch axis of one.
 
     Args:
@@ -39,7 +39,7 @@ def cache(model: Any, pair: Pair, names: str | Sequence[str] | None = None) -> t
             "choose activations, as in names=['pattern', 'z', 'resid_post']."
         )
     caches = []
-    with model.session(through_hooks=True) as engine:
+    with model.session() as engine:
         for tokens in pair.tokens:
             logits, found = model.bridge.run_with_cache(tokens[None].to(engine.device), names_filter=wanted or None)
             engine.finite(logits)

@@ -1,8 +1,7 @@
-"""`compare`: all three levels from one activation cache, streamed over groups of passages."""
+"""`compare`: all three levels from one activation cache, a batch of passages at a time."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -10,43 +9,59 @@ import torch
 
 from perturbprop.analyses.attention import measure_attention
 from perturbprop.analyses.behavior import measure_behavior
-from perturbprop.analyses.geometry import Cloud, Residuals
+from perturbprop.analyses.dimension import Clouds
+from perturbprop.analyses.geometry import Residuals
 from perturbprop.analyses.rows import Block, Rows
-from perturbprop.engine.activations import Run, hook_names
+from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
-from perturbprop.engine.model import as_model
+from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError, check_choice, check_count
+from perturbprop.graph.sites import hook_names
 from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.progress import progress_bar
 from perturbprop.results.comparison import Comparison
-from perturbprop.results.conclusions import GROUP_SIZE, LEVELS, UNPAIRED
+from perturbprop.results.conclusions import LEVELS, UNPAIRED, Level
 
 Found = list[tuple[int, str, Block]]  # the condition's index, the table's name, and rows
 
 
 def compare(
-    model: Any,
+    model: ModelLike,
     pairs: Pairs | Sequence[Pairs],
     *,
-    levels: str | Sequence[str] = LEVELS,
+    levels: Level | Sequence[Level] = LEVELS,
     generate: int = 32,
     drop_dimensions: int = 5,
     batch_size: int | None = None,
     progress: bool = True,
 ) -> Comparison:
-    """Behavior, geometry and attention of each pair.
+    """Measure what the perturbation does to the predictions, the hidden states and the attention of each pair.
 
-    A list of `Pairs` over the same texts shares the clean pass. `generate` is the length of the greedy
-    continuations; 0 skips them. `batch_size` is the most pairs held at once, by default what memory allows.
+    Args:
+        model: A `Model` or a `TransformerBridge`.
+        pairs: One condition, or a list of them. Conditions over the same texts share the clean pass.
+        levels: Which of `behavior`, `geometry` and `attention` to measure.
+        generate: The length of the greedy continuations; 0 skips them.
+        drop_dimensions: How many dimensions of most variance CKA and the cosine leave out.
+        batch_size: The most passages held at once, by default what fills a batch and fits in memory.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The tables `behavior`, `geometry`, `dimension`, `attention` and `propagation`, and conclusions across them.
+
+    Example:
+        >>> pp.compare(model, pp.perturb(model, texts, "typo", 0.1)).behavior.summary()
     """
     model = as_model(model)
     conditions: list[Any] = list(pairs) if isinstance(pairs, list | tuple) and pairs else [pairs]
     for condition in conditions:
         model.check(condition)
     levels = [levels] if isinstance(levels, str) else list(levels)
-    for level in levels or [""]:
+    if not levels:
+        raise InputError(f"No level is chosen: give one or more of {', '.join(LEVELS)}.")
+    for level in levels:
         check_choice("level", level, LEVELS)
     check_count("generate", generate, least=0)
     if batch_size is not None:
@@ -57,19 +72,15 @@ def compare(
         raise InputError("Two conditions have the same perturbation, rate and seed: give your own pairs each a name=.")
 
     samples = sorted({sample for condition in conditions for sample in condition.samples})
-    by_sample = [{pair.sample: pair for pair in condition} for condition in conditions]
     found: dict[str, dict[int, Rows]] = defaultdict(lambda: defaultdict(Rows))
     with model.session() as engine, progress_bar(len(samples), "compare", progress) as bar:
         if len(conditions) >= 4:
             engine.expect_heavy_use()
-        comparer = _Comparer(engine, conditions[0].protocol, levels, generate, drop_dimensions)
-        for start in range(0, len(samples), GROUP_SIZE):
-            group = samples[start : start + GROUP_SIZE]
-            members = [{sample: own[sample] for sample in group if sample in own} for own in by_sample]
-            pooled = len(group) == GROUP_SIZE or start == 0
-            for index, table, rows in comparer.group(group, members, pooled, batch_size):
-                found[table][index].add(rows)
-            bar.update(len(group))
+        comparer = _Comparer(engine, conditions, samples, levels, generate, drop_dimensions)
+        for done, rows in in_batches(samples, batch_size or comparer.batch_size, comparer.batch):
+            for index, table, one in rows:
+                found[table][index].add(one)
+            bar.update(done)
     frames = {
         table: pd.concat(
             [parts[i].to_frame(model=model.name, **conditions[i].condition) for i in sorted(parts)], ignore_index=True
@@ -78,7 +89,7 @@ def compare(
     }
     excluded = sum(len(condition.excluded) for condition in conditions)
     info = {**model.describe(engine), "protocol": conditions[0].protocol, "excluded": excluded}
-    return Comparison(frames, info | {UNPAIRED: not _share_texts(by_sample)})
+    return Comparison(frames, info | {UNPAIRED: not _share_texts(comparer.conditions)})
 
 
 def _share_texts(conditions: Sequence[dict[int, Pair]]) -> bool:
@@ -92,50 +103,51 @@ def _share_texts(conditions: Sequence[dict[int, Pair]]) -> bool:
 
 
 class _Comparer:
-    def __init__(self, engine: Engine, protocol: str, levels: Sequence[str], generate: int, drop: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        conditions: Sequence[Pairs],
+        samples: list[int],
+        levels: Sequence[str],
+        generate: int,
+        drop: int,
+    ) -> None:
         self.engine, self.levels = engine, levels
+        self.conditions = [{pair.sample: pair for pair in condition} for condition in conditions]
         self.generate = generate if "behavior" in levels else 0
-        self.residuals = Residuals(engine, protocol, drop) if "geometry" in levels else None
+        self.residuals = Residuals(engine, conditions[0].protocol, drop) if "geometry" in levels else None
+        self.clouds = Clouds(samples, self.conditions)
         self.names = [
             *(self.residuals.names if self.residuals else ()),
             *(hook_names(["pattern"], engine.attention_layers) if "attention" in levels else ()),
-            *(engine.generate_names if self.generate else ()),
+            *(engine.prefix_names if self.generate else ()),
         ]
+        pairs = [pair for condition in conditions for pair in condition]
+        lengths = [max(len(pair.tokens[side]) for pair in pairs) for side in (0, 1)]
+        fitting = engine.fitting(sum(engine.kept_floats(length, self.names) for length in lengths))
+        self.batch_size = min(
+            fitting, max(1, engine.batch_positions * len(pairs) // sum(len(p.clean_tokens) for p in pairs))
+        )
 
-    def group(self, samples: list[int], members: list[dict[int, Pair]], pooled: bool, size: int | None) -> Found:
-        """Every row of one group. `members` holds each condition's pairs by sample."""
-        pairs = [pair for own in members for pair in own.values()]
-        if not pairs:
-            return []
-        measured: dict[Any, Any] = {}
-        clouds = {
-            index: Cloud(samples[0] // GROUP_SIZE, list(own.values()), measured)
-            for index, own in enumerate(members)
-            if own and pooled and self.residuals
-        }
-        lengths = (max(len(pair.clean_tokens) for pair in pairs), max(len(pair.perturbed_tokens) for pair in pairs))
-        size = size or self.engine.fitting(sum(self.engine.kept_floats(length, self.names) for length in lengths))
-        found = [row for rows in in_batches(samples, size, partial(self._batch, members, clouds)) for row in rows]
-        return found + [(index, "dimension", cloud.result) for index, cloud in clouds.items() if cloud.result]
-
-    def _batch(self, members: list[dict[int, Pair]], clouds: dict[int, Cloud], samples: Sequence[int]) -> Found:
-        conditions = [[own[sample] for sample in samples if sample in own] for own in members]
-        clean = self._run((pair.clean_tokens for pairs in conditions for pair in pairs), slope=True)
+    def batch(self, samples: Sequence[int]) -> tuple[int, Found]:
+        conditions = [[own[sample] for sample in samples if sample in own] for own in self.conditions]
+        clean = self._run((pair.clean_tokens for pairs in conditions for pair in pairs), gradient=True)
         continued: dict[Run, list[int]] = {}
-        return [
+        found = [
             (index, table, rows)
             for index, pairs in enumerate(conditions)
-            for table, rows in self._condition(pairs, clean, continued, clouds.get(index))
+            for table, rows in self._condition(index, pairs, clean, continued)
         ]
+        return len(samples), found + [(index, "dimension", rows) for index, rows in self.clouds.finished()]
 
-    def _run(self, sequences: Iterable[torch.Tensor], slope: bool = False) -> dict[bytes, Run]:
+    def _run(self, sequences: Iterable[torch.Tensor], gradient: bool = False) -> dict[bytes, Run]:
         """One run for each distinct sequence."""
         distinct = {_key(tokens): tokens for tokens in sequences}
-        runs = self.engine.run(list(distinct.values()), self.names, best=True, slope=slope)
+        runs = self.engine.run(list(distinct.values()), self.names, argmax=True, gradient=gradient)
         return dict(zip(distinct, runs, strict=True))
 
     def _condition(
-        self, pairs: list[Pair], clean: dict[bytes, Run], continued: dict[Run, list[int]], cloud: Cloud | None
+        self, index: int, pairs: list[Pair], clean: dict[bytes, Run], continued: dict[Run, list[int]]
     ) -> list[tuple[str, Block]]:
         runs = clean | self._run(pair.perturbed_tokens for pair in pairs if not pair.unchanged)
         sides = [(clean[_key(pair.clean_tokens)], runs[_key(pair.perturbed_tokens)]) for pair in pairs]
@@ -147,15 +159,14 @@ class _Comparer:
         found = []
         for pair, (old, new) in zip(pairs, sides, strict=True):
             if "behavior" in self.levels:
-                continuations = (texts[old], texts[new]) if self.generate else None
-                found.append(("behavior", measure_behavior(pair, old, new, continuations, self.engine.stop_tokens)))
+                continuations = (texts[old], texts[new]) if self.generate else ()
+                found.append(("behavior", measure_behavior(pair, (old, new), continuations, self.engine.stop_tokens)))
             if "attention" in self.levels:
                 found.append(("attention", measure_attention(pair, old, new, self.engine)))
             if self.residuals:
                 geometry, propagation = self.residuals.measure(pair, old, new)
                 found += [("geometry", geometry), ("propagation", propagation)]
-                if cloud:
-                    cloud.add(pair, (old, new), self.residuals)
+                self.clouds.add(index, pair, (old, new), self.residuals)
         return found
 
 

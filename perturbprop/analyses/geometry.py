@@ -1,7 +1,6 @@
-"""What a perturbation does to the residual stream: CKA, cosine per token, and intrinsic dimension."""
+"""What a perturbation does to the residual stream: CKA, and the cosine per token."""
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,18 +11,18 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from perturbprop.analyses.rows import Block, Rows, block
-from perturbprop.engine.activations import FINAL_NORM, Run, hook_names
+from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine
-from perturbprop.engine.model import as_model
+from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError, check_count
-from perturbprop.inputs.pair import Pair, common_prefix
+from perturbprop.graph.sites import FINAL_NORM, hook_names
+from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.texts import unrelated_text
 from perturbprop.inputs.vocabulary import Tokenization
-from perturbprop.maths.metrics import centred_gram, cosine, gram_alignment, kept_dimensions, twonn
+from perturbprop.maths.metrics import centred_gram, cosine, gram_alignment, kept_dimensions
 from perturbprop.results.comparison import FARTHEST, PropagationMap
 
 FEWEST_POSITIONS = 16
-CLOUD_SIZE = 500
 States = Float[Tensor, "layer pos d_model"]
 
 
@@ -114,67 +113,7 @@ class Residuals:
         )
 
 
-class Cloud:
-    """The seeded points of one group of passages. They are chosen from the tokens, before anything is run.
-
-    The conditions of a group share `measured`, so that a cloud of the same states is measured once.
-    """
-
-    def __init__(self, group: int, pairs: Sequence[Pair], measured: dict[Any, Float[np.ndarray, " layer"]]) -> None:
-        self.group, self.measured = group, measured
-        fresh: list[tuple[int, ...]] = []
-        for index, pair in enumerate(pairs):
-            # A state depends only on the tokens so far, so a repeated prefix is a repeated point.
-            seen = [
-                max((common_prefix(pair.tokens[side], other.tokens[side]) for other in pairs[:index]), default=0)
-                for side in (0, 1)
-            ]
-            fresh += [
-                (pair.sample, *row) for row in pair.compared[(pair.compared >= torch.tensor(seen)).all(1)].tolist()
-            ]
-        self.repeated = sum(len(pair.compared) for pair in pairs) - len(fresh)
-        order = np.sort(np.random.default_rng(0).permutation(len(fresh))[:CLOUD_SIZE])
-        chosen = torch.tensor(fresh, dtype=torch.long).reshape(-1, 3)[order]
-        self.size = len(chosen)
-        self.positions = {pair.sample: chosen[chosen[:, 0] == pair.sample, 1:].T for pair in pairs}
-        self.keys = [
-            tuple((p.tokens[side].numpy().tobytes(), *self.positions[p.sample][side].tolist()) for p in pairs)
-            for side in (0, 1)
-        ]
-        self.points: dict[int, list[States]] = {}
-        self.result: Block | None = None
-
-    def _dimension(self, side: int) -> Float[np.ndarray, " layer"]:
-        if self.keys[side] not in self.measured:
-            layers = zip(*(sides[side] for sides in self.points.values()), strict=True)
-            enough = self.size >= FEWEST_POSITIONS
-            self.measured[self.keys[side]] = np.array(
-                [twonn(torch.cat(layer)) if enough else math.nan for layer in layers]
-            )
-        return self.measured[self.keys[side]]
-
-    def add(self, pair: Pair, runs: Sequence[Run], residuals: Residuals) -> None:
-        """Take this pair's points. The last pair of the group sets `result`, and frees them."""
-        if self.result is not None:
-            return
-        self.points[pair.sample] = list(map(residuals.states, runs, self.positions[pair.sample]))
-        if len(self.points) < len(self.positions):
-            return
-        clean, perturbed = self._dimension(0), self._dimension(1)
-        self.result = block(
-            group=self.group,
-            layer=np.arange(len(clean)),
-            id_clean=clean,
-            id_perturbed=perturbed,
-            id_delta=perturbed - clean,
-            points=self.size,
-            repeated=self.repeated,
-            reason="" if self.size >= FEWEST_POSITIONS else f"dimension needs {FEWEST_POSITIONS} distinct points",
-        )
-        self.points.clear()
-
-
-def propagation(model: Any, pair: Pair, *, drop_dimensions: int = 5) -> PropagationMap:
+def propagation(model: ModelLike, pair: Pair, *, drop_dimensions: int = 5) -> PropagationMap:
     """Where one pair's change enters and how far it spreads: the cosine at every layer and aligned token."""
     model = as_model(model)
     model.check(pair, single=True)

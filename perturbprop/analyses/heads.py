@@ -8,14 +8,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.analyses.circuits import Circuits, undefined_circuit
+from perturbprop.analyses.copying import OVCircuits, undefined_circuit
 from perturbprop.analyses.rows import Rows, block
-from perturbprop.engine.activations import Run, hook_names
+from perturbprop.engine.activations import Run
 from perturbprop.engine.architecture import NO_ATTENTION
 from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
-from perturbprop.engine.model import Model, as_model
+from perturbprop.engine.model import Model, ModelLike, as_model
 from perturbprop.errors import check_count
+from perturbprop.graph.sites import hook_names
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.inputs.perturbations import perturb
 from perturbprop.inputs.vocabulary import Tokenization
@@ -29,7 +30,13 @@ COPYING_TOKENS = 5000
 
 
 def head_scores(
-    model: Any, texts: Any, *, protocol: str = "aligned", max_tokens: int = 128, seed: int = 0, progress: bool = True
+    model: ModelLike,
+    texts: Any,
+    *,
+    protocol: str = "aligned",
+    max_tokens: int = 128,
+    seed: int = 0,
+    progress: bool = True,
 ) -> HeadScores:
     """Previous-token, duplicate, induction and copying scores of every head, each in [0, 1].
 
@@ -52,7 +59,7 @@ def head_scores(
         copied = np.full((model.n_layers, model.n_heads), np.nan)
         for layer in range(model.n_layers):
             if layer in engine.attention_layers and not obstacle:
-                copied[layer] = Circuits(model.bridge, pairs.protocol).copied(layer, tokens).sum(-1).tolist()
+                copied[layer] = OVCircuits(model.bridge, pairs.protocol).copied(layer, tokens).sum(-1).tolist()
             bar.update()
 
     attention = {"previous_token": previous[:, 0], "duplicate": repeats[:, 0], "induction": repeats[:, 1]}

@@ -4,11 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.engine.activations import hook_name
+from perturbprop.graph.sites import hook_name
 
 NO_ATTENTION = "this layer has no attention"
+# Where the hooks come from that are part of a model as it is booted.
+_LIBRARIES = (
+    "transformers.",
+    "transformer_lens.model_bridge.component_setup",
+    "transformer_lens.model_bridge.generalized_components.",
+    "transformer_lens.model_bridge.supported_architectures.",
+)
 
 
 def hf_config(bridge: Any) -> Any:
@@ -16,10 +24,20 @@ def hf_config(bridge: Any) -> Any:
     return getattr(bridge.original_model, "config", None)
 
 
-def layers_with(bridge: Any, site: str) -> list[int]:
-    """The layers that have a site. Hybrids lack attention in some, and attention-only models lack the MLP in all."""
+def layers_with(bridge: Any, activation: str) -> list[int]:
+    """The layers that have an activation. Hybrids lack attention in some, and attention-only models lack the MLP."""
     known = bridge.hook_dict
-    return [layer for layer in range(bridge.cfg.n_layers) if hook_name(site, layer) in known]
+    return [layer for layer in range(bridge.cfg.n_layers) if hook_name(activation, layer) in known]
+
+
+def unit_counts(bridge: Any) -> dict[str, int]:
+    """How many of each `Site.unit` a layer has."""
+    config = bridge.cfg
+    # The config's own width of the MLP is not always its true one.
+    outputs = [getattr(getattr(block, "mlp", None), "out", None) for block in bridge.blocks]
+    widths = [affine(out)[0].shape[1] for out in outputs[-1:] if hasattr(out, "original_component")]
+    heads = {"head": config.n_heads, "kv_head": config.n_key_value_heads or config.n_heads}
+    return heads | {"neuron": widths[0] if widths else 1}
 
 
 def stop_tokens(bridge: Any) -> frozenset[int]:
@@ -60,3 +78,29 @@ def all_weights(bridge: Any) -> Iterator[Tensor]:
             if id(weight) not in seen:
                 seen.add(id(weight))
                 yield own_weight(module, name) if weight.is_meta else weight.detach()
+
+
+def all_modules(bridge: Any) -> list[torch.nn.Module]:
+    """The bridge's own `modules()` leaves out the Hugging Face model's outer ones, such as its embedding dropout."""
+    return list(dict.fromkeys([*bridge.modules(), *bridge.original_model.modules()]))
+
+
+def has_user_hooks(bridge: Any) -> bool:
+    """Whether any TransformerLens or PyTorch hook is attached, apart from the libraries' own."""
+    for module in all_modules(bridge):
+        if module._backward_hooks or module._backward_pre_hooks:
+            return True
+        # A hook point wraps each hook in a function of TransformerLens's, and lists the original.
+        listed = {handle.hook.id: handle.user_hook for handle in vars(module).get("fwd_hooks", ())}
+        for key, hook in (*module._forward_hooks.items(), *module._forward_pre_hooks.items()):
+            hook = listed.get(key, hook)
+            if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES):
+                return True
+    return False
+
+
+def affine(component: Any) -> tuple[Float[Tensor, "d_out d_in"], Tensor | None]:
+    """Views of a linear component's weight and bias."""
+    module = component.original_component
+    weight, bias = own_weight(module), getattr(module, "bias", None)
+    return weight.T if type(module).__name__ == "Conv1D" else weight, None if bias is None else bias.detach()

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 LOG2_E = math.log2(math.e)
 
@@ -34,15 +35,18 @@ def _packed(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
 
 @cache
 def _seconds(product: Callable[..., Tensor], dtype: torch.dtype) -> float:
-    """Processor time on one thread, which other work on the machine does not disturb."""
+    """The least of several times on one thread, which other work on the machine seldom disturbs.
+
+    This is wall time, as Windows counts a thread's own time in ticks of 15.6 ms, longer than a product takes.
+    """
     x, weight = torch.ones(256, 512, dtype=dtype), torch.ones(1024, 512, dtype=dtype)
     best, threads = math.inf, torch.get_num_threads()
     try:
         torch.set_num_threads(1)
-        for _ in range(5):
-            start = time.thread_time()
+        for _ in range(12):
+            start = time.perf_counter()
             product(x, weight, None)
-            best = min(best, time.thread_time() - start)
+            best = min(best, time.perf_counter() - start)
     except (AttributeError, RuntimeError):
         pass  # this build or processor lacks the operator
     finally:
@@ -120,6 +124,38 @@ def _rejoined(parts: Sequence[tuple[Tensor, Tensor | None]]) -> Sequence[tuple[T
     return [
         (first.as_strided((rows, first.shape[1]), first.stride()), torch.cat([b for _, b in parts if b is not None]))
     ]
+
+
+def pack_if_fitting(linears: Iterable[Linear], budget: int) -> None:
+    """Let much-used maps copy their weights, if all the copies together take at most half the budget."""
+    linears = list(linears)
+    if sum(weight.nbytes for linear in linears for weight, _ in linear.parts) <= budget // 2:
+        for linear in linears:
+            linear.pack_after(2048)
+
+
+class FastProducts(TorchFunctionMode):
+    """While it is active, `F.linear` with one of these modules' weights goes through `Linear`."""
+
+    def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
+        super().__init__()
+        self.linears = {
+            (id(module.weight), id(module.bias)): Linear(
+                [(module.weight.detach(), None if module.bias is None else module.bias.detach())]
+            )
+            for module in modules
+            # The exact types, since a quantized or adapted layer only looks like one.
+            if type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter
+            if _uses_onednn(module.weight)
+        }
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function is F.linear and len(arguments) == 3:
+            x, weight, bias = arguments
+            linear = self.linears.get((id(weight), id(bias)))
+            if linear is not None and x.dtype == weight.dtype and x.numel():
+                return linear(x)
+        return function(*arguments, **options or {})
 
 
 class _InputGradient(torch.autograd.Function):

@@ -3,25 +3,35 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 
-from perturbprop.engine.model import ENGINES, PRECISIONS, Model, as_model, check_decoder
+from perturbprop.engine.model import (
+    ENGINES,
+    PRECISIONS,
+    EngineName,
+    Model,
+    ModelLike,
+    Precision,
+    as_model,
+    check_decoder,
+)
 from perturbprop.errors import InputError, check_choice
 
-DTYPES = ("float32", "bfloat16", "float16")
+Dtype = Literal["float32", "bfloat16", "float16"]
+DTYPES = get_args(Dtype)
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 
 
 def load_model(
-    source: Any,
+    source: "str | os.PathLike[str] | ModelLike",
     *,
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
+    dtype: Dtype | torch.dtype | None = None,
     revision: str | None = None,
-    engine: str = "auto",
-    precision: str = "auto",
+    engine: EngineName = "auto",
+    precision: Precision = "auto",
     memory_gb: float | None = None,
     trust_remote_code: bool = False,
 ) -> Model:

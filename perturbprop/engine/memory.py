@@ -19,7 +19,9 @@ KEPT_BYTES = 1 << 30
 def default_budget(device: torch.device) -> int:
     """Bytes for activations: half of what is free, and on the CPU at most 1.5 GiB, as more gains nothing."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 2
+        # The driver counts as used the blocks that PyTorch has freed and keeps for its next tensors.
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (torch.cuda.mem_get_info(device)[0] + cached) // 2
     return min(psutil.virtual_memory().available // 2, 3 << 29)
 
 

@@ -4,37 +4,37 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import torch
 
-from perturbprop.engine.architecture import all_weights, hf_config, input_device
+from perturbprop.engine.architecture import all_modules, all_weights, has_user_hooks, hf_config, input_device
 from perturbprop.engine.base import Engine
-from perturbprop.engine.differences import DifferencingEngine
-from perturbprop.engine.hooks import HooksEngine, all_modules, has_user_hooks
+from perturbprop.engine.fused.engine import FusedEngine
+from perturbprop.engine.hooks.engine import HooksEngine, Shortcuts
 from perturbprop.engine.memory import default_budget, process_heap
-from perturbprop.engine.weights import unsupported_structure
+from perturbprop.engine.probe import Probe
 from perturbprop.errors import InputError, check_choice
 from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.inputs.vocabulary import Tokenization, Vocabulary
 
-ENGINES = ("auto", "hooks", "fused")
-PRECISIONS = ("auto", "float32", "bfloat16")
+if TYPE_CHECKING:
+    from transformer_lens.model_bridge import TransformerBridge
 
-# For each bridge: the structure that was examined, and why fused cannot run it.
-_VERDICTS: WeakKeyDictionary[Any, tuple[int, str | None]] = WeakKeyDictionary()
+EngineName = Literal["auto", "hooks", "fused"]
+Precision = Literal["auto", "float32", "bfloat16"]
+ENGINES, PRECISIONS = get_args(EngineName), get_args(Precision)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """A decoder-only language model. `bridge` is its `TransformerBridge`; make one with `load_model`."""
 
-    bridge: Any
+    bridge: "TransformerBridge"
     name: str
-    engine: str = "auto"
-    precision: str = "auto"
+    engine: EngineName = "auto"
+    precision: Precision = "auto"
     memory_gb: float | None = None
 
     def __post_init__(self) -> None:
@@ -108,7 +108,7 @@ class Model:
         }
 
     @contextmanager
-    def session(self, through_hooks: bool = False) -> Iterator[Engine]:
+    def session(self) -> Iterator[Engine]:
         """An engine over the weights and hooks as they are now. The model's modes are restored afterwards."""
         heap = process_heap()
         training = [module for module in all_modules(self.bridge) if module.training]
@@ -116,45 +116,27 @@ class Model:
             for module in training:
                 module.training = False
             with torch.inference_mode(False), torch.no_grad():
-                yield self._engine(through_hooks)
+                yield self._engine()
         finally:
             for module in training:
                 module.training = True
             heap.release()
 
-    def _engine(self, through_hooks: bool) -> Engine:
+    def _engine(self) -> Engine:
         device = input_device(self.bridge)
         budget = default_budget(device) if self.memory_gb is None else int(self.memory_gb * 2**30)
         arguments = self.bridge, Tokenization.of(self).context, budget
-        if through_hooks or self.engine == "hooks":
-            return HooksEngine(*arguments)
-        obstacle = "it has hooks attached" if has_user_hooks(self.bridge) else _obstacle(*arguments)
-        if obstacle is None:
-            return DifferencingEngine(*arguments)
-        if self.engine == "fused":
-            raise InputError(f"The fused engine cannot run {self.name}, as {obstacle}: use engine='auto'.")
-        return HooksEngine(*arguments)
+        probe = None if has_user_hooks(self.bridge) else Probe(*arguments)
+        if self.engine != "hooks":
+            obstacle = "it has hooks attached" if probe is None else probe.fused_obstacle
+            if obstacle is None:
+                return FusedEngine(*arguments)
+            if self.engine == "fused":
+                raise InputError(f"The fused engine cannot run {self.name}, as {obstacle}: use engine='auto'.")
+        return HooksEngine(*arguments, Shortcuts() if probe is None else probe.shortcuts, user_hooks=probe is None)
 
 
-def _obstacle(bridge: Any, context: int, budget: int) -> str | None:
-    """Why fused would not give the bridge's answers. The model is examined again when its structure changes."""
-    modules = [(id(module), id(vars(module).get("forward"))) for module in all_modules(bridge)]
-    weights = [(weight.device, weight.dtype) for weight in bridge.original_model.parameters()]
-    structure = hash((*modules, *weights, bridge.compatibility_mode))
-    if _VERDICTS.get(bridge, (None,))[0] != structure:
-        _VERDICTS[bridge] = structure, unsupported_structure(bridge) or _disagreement(bridge, context, budget)
-    return _VERDICTS[bridge][1]
-
-
-def _disagreement(bridge: Any, context: int, budget: int) -> str | None:
-    fused = DifferencingEngine(bridge, context, budget)
-    tokens = torch.linspace(1, min(fused.d_vocab - 1, 5000), min(context, 12)).long().to(fused.device)[None]
-    ours = fused.readout.logits(fused.forward(tokens, {}).float())
-    theirs = bridge(tokens).float()
-    # Rounding grows with the logits, which reach 1,000 in Pythia.
-    allowed = (2e-4 if fused.dtype == torch.float32 else 5e-2) * theirs.abs().max()
-    error = (ours - theirs).abs().max()
-    return None if error <= allowed else f"its logits differ from the bridge's by {float(error):.2g}"
+ModelLike: TypeAlias = "Model | TransformerBridge"
 
 
 def check_decoder(config: Any, name: str) -> None:
@@ -169,7 +151,7 @@ def check_decoder(config: Any, name: str) -> None:
         raise InputError(f"TransformerLens ignores scale_attn_weights=False, so {name} would give wrong results.")
 
 
-def as_model(model: Any) -> Model:
+def as_model(model: ModelLike) -> Model:
     """A `Model` as it is, or one around a user's `TransformerBridge`."""
     if isinstance(model, Model):
         return model

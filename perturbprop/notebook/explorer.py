@@ -8,9 +8,9 @@ import ipywidgets as widgets
 from plotly.graph_objects import Figure, FigureWidget
 
 from perturbprop.analyses.comparison import compare
-from perturbprop.analyses.patching.components import patch
+from perturbprop.analyses.patching.patch import patch
 from perturbprop.engine.architecture import layers_with
-from perturbprop.engine.model import as_model
+from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import check_index
 from perturbprop.inputs.display import visible
 from perturbprop.inputs.pairs import Pairs
@@ -25,7 +25,7 @@ _THIS_PAIR = "entropy change, this pair"
 class Explorer(widgets.VBox):
     """The widget. `inspection` is the head on show; `pair` and `measure` are its two menus."""
 
-    def __init__(self, model: Any, pairs: Pairs, scores: HeadScores | None, measures: Mapping[str, Any]) -> None:
+    def __init__(self, model: ModelLike, pairs: Pairs, scores: HeadScores | None, measures: Mapping[str, Any]) -> None:
         self._pairs, self._inspector = pairs, Inspector(model, pairs.protocol, scores, Kept())
         makers: dict[str, Callable[[], Figure]] = {
             "entropy change, all pairs": lambda: compare(
@@ -97,7 +97,7 @@ class Explorer(widgets.VBox):
 
 
 def explore(
-    model: Any, pairs: Pairs, *, scores: HeadScores | None = None, measures: Mapping[str, Any] | None = None
+    model: ModelLike, pairs: Pairs, *, scores: HeadScores | None = None, measures: Mapping[str, Any] | None = None
 ) -> Explorer:
     """A notebook widget. Each pair and measure is computed when first shown, and kept.
 

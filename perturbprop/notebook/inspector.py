@@ -11,13 +11,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.analyses.circuits import TOP, Circuits, undefined_circuit
+from perturbprop.analyses.copying import TOP, OVCircuits, undefined_circuit
 from perturbprop.analyses.heads import head_scores
-from perturbprop.engine.activations import hook_names
-from perturbprop.engine.architecture import layers_with
-from perturbprop.engine.hooks import has_user_hooks
-from perturbprop.engine.model import Model, as_model
+from perturbprop.engine.architecture import has_user_hooks, layers_with
+from perturbprop.engine.model import Model, ModelLike, as_model
 from perturbprop.errors import InputError, check_index
+from perturbprop.graph.sites import hook_names
 from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.texts import load_texts
 from perturbprop.maths.metrics import merge_keys, span_entropy
@@ -124,7 +123,7 @@ class Inspector:
             for row in (patterns[side, :, 1:].sum(0).argsort(descending=True)[:SOURCES] + 1).tolist():
                 position = int(pair.alignment[row, side])
                 sources.setdefault(int(pair.tokens[side][position]), (name, position))
-        circuits, vocabulary = Circuits(self.model.bridge, self.protocol), pair.vocabulary
+        circuits, vocabulary = OVCircuits(self.model.bridge, self.protocol), pair.vocabulary
         with torch.no_grad():
             best = (
                 circuits.logits(layer, head, torch.tensor(list(sources), dtype=torch.long))[:, : vocabulary.size]
@@ -141,7 +140,9 @@ class Inspector:
 _KEPT: WeakKeyDictionary[Any, Kept] = WeakKeyDictionary()
 
 
-def inspect_head(model: Any, pair: Pair, layer: int, head: int, *, scores: HeadScores | None = None) -> HeadInspection:
+def inspect_head(
+    model: ModelLike, pair: Pair, layer: int, head: int, *, scores: HeadScores | None = None
+) -> HeadInspection:
     """Clean and perturbed attention, their difference, entropy per token, the head's scores and what it promotes.
 
     Without `scores`, the first call on a model scores all its heads on the bundled sample.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -12,20 +12,15 @@ from plotly.graph_objects import Figure
 from perturbprop.errors import InputError
 from perturbprop.maths.classifier import held_out_hits
 from perturbprop.maths.stats import spearman
+from perturbprop.metrics.table import BEHAVIOR
 from perturbprop.results.figures import curves, heatmaps
 from perturbprop.results.table import CONDITION, Table, condition_keys, describe, split, spread, stacked
 
 ATTACK, CONTROL = "hotflip", "hotflip_control"
 GROUP_SIZE = 8
-LEVELS = ("behavior", "geometry", "attention")
-BEHAVIOR_METRICS = [
-    "nll_delta",
-    "bits_per_byte_delta",
-    "untouched_nll_delta",
-    "divergence",
-    "generation_divergence",
-    "kl",
-]
+Level = Literal["behavior", "geometry", "attention"]
+LEVELS = get_args(Level)
+BEHAVIOR_METRICS = [metric.column for metric in BEHAVIOR]
 UNPAIRED = "texts differ"  # a key of `info`: one sample number means different passages in different conditions
 
 
@@ -52,7 +47,7 @@ def disruption(frames: Mapping[str, pd.DataFrame], info: Mapping[str, Any]) -> p
         parts.append(means.reset_index(name="value").assign(level=level, metric=metric))
 
     if (rows := frames.get("behavior")) is not None:
-        for metric in BEHAVIOR_METRICS:
+        for metric in filter(rows.__contains__, BEHAVIOR_METRICS):  # a stored study may be older than a metric
             add("behavior", metric, rows, rows[metric])
     if (rows := frames.get("geometry")) is not None:
         add("geometry", "cka_drop", rows, 1 - rows["cka"])
@@ -103,7 +98,7 @@ class Signatures(Disruption):
         if "behavior" not in self.frames:
             return pd.DataFrame()
         index = [*condition_keys(self.frames["behavior"], {}), "sample"]
-        behavior = self.frames["behavior"].dropna(subset="rate").set_index(index)[BEHAVIOR_METRICS]
+        behavior = self.frames["behavior"].dropna(subset="rate").set_index(index).reindex(columns=BEHAVIOR_METRICS)
         deeper = [
             self.frames[name].groupby([*index, "layer"])[metric].mean().unstack().add_prefix(metric)
             for name, metric in (("geometry", "cka"), ("attention", "entropy_delta"))

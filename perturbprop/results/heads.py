@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,8 @@ from perturbprop.results.figures import curves, heatmaps
 from perturbprop.results.patching import Patching, Ratios
 from perturbprop.results.table import CONDITION, Table, split, spread, stacked
 
-SCORES = ("previous_token", "duplicate", "induction", "copying")
+Score = Literal["previous_token", "duplicate", "induction", "copying"]
+SCORES = get_args(Score)
 _HEAD = ["layer", "head"]
 
 

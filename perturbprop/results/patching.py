@@ -1,19 +1,20 @@
 """Recovery from patching sweeps, and the causal test."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 
-from perturbprop.errors import InputError
+from perturbprop.errors import InputError, check_choice
 from perturbprop.maths import stats
-from perturbprop.results.figures import curves, heatmaps
-from perturbprop.results.table import Table, largest_first, significance, split, spread, stacked
+from perturbprop.results.figures import curves, sweeps
+from perturbprop.results.table import Table, describe, largest_first, significance, split, spread, stacked
 
 DIRECTIONS = ("clean_to_perturbed", "perturbed_to_clean")
-CELL = ["component", "layer", "head", "position"]
+CELL = ["component", "layer", "head", "neuron", "position", "mark"]
 
 
 def effects(rows: pd.DataFrame, column: str = "patched") -> pd.Series:
@@ -68,17 +69,38 @@ def _undividable(gaps: Float[np.ndarray, " pair"], noise: float) -> str:
 class Patching(Table):
     """One row per sample, cell and metric. `exact` says whether `patched` was run or estimated."""
 
+    @property
+    def cell_keys(self) -> list[str]:
+        return [name for name in CELL if name in self.frame]
+
     def summary(self) -> pd.DataFrame:
-        """Recovery, a ratio of means, per cell. Where the gap is too small it is missing, and `reason` says why."""
-        parts = []
+        """Recovery, a ratio of means, per cell. Where the gap is too small it is missing, and `reason` says why.
+
+        `effect` is its numerator: the change towards the other run's side of zero. So the two differ in sign where the
+        perturbed run's value is the lower, as a logit difference's is. An ablation also has `change`, the ablated
+        value less the unablated one in the metric's own units, with its interval.
+        """
+        parts, keys, ablation = [], self.cell_keys, self.info.get("ablation")
         for labels, rows in split(self.frame, [*self.condition_keys, "metric"]):
-            ratios = Ratios(rows, CELL)
-            exact = rows.groupby(CELL, dropna=False)["exact"].all().to_numpy()
-            parts.append(ratios.cells.assign(**labels, **ratios.columns(), exact=exact, **significance(ratios.effects)))
-        return stacked(parts, [*self.condition_keys, *CELL, "metric"])
+            ratios = Ratios(rows, keys)
+            columns = ratios.columns() | {"exact": rows.groupby(keys, dropna=False)["exact"].all().to_numpy()}
+            if ablation:
+                changes = ratios.effects * (-1 if rows["direction"].iloc[0] == DIRECTIONS[0] else 1)
+                change = describe(changes)
+                named = {"change": change["mean"], "change_low": change["ci_low"], "change_high": change["ci_high"]}
+                columns = {"ablation": ablation, **named, **columns}
+            part = ratios.cells.assign(**labels, **columns, **significance(ratios.effects))
+            # Marks keep the order that they were given in, which is usually the text's.
+            order = {mark: index for index, mark in enumerate(rows["mark"].unique())} if "mark" in keys else {}
+            parts.append(part.sort_values(keys, key=lambda x, o=order: x.map(o) if x.name == "mark" else x))
+        return stacked(parts, [*self.condition_keys, *keys, "metric"])
 
     def highlights(self) -> pd.DataFrame:
-        rows = largest_first(largest_first(self.summary(), "effect"), "recovery")
+        rows = largest_first(self.summary(), "effect")
+        if "ablation" in rows:
+            rows = rows.drop(columns=["recovery", "ci_low", "ci_high", "effect", "reason"])
+        else:
+            rows = largest_first(rows, "recovery")
         return rows.drop(columns=["gap", "p_value", "significant"]).dropna(axis=1, how="all")
 
     def agreement(self) -> pd.DataFrame:
@@ -88,7 +110,7 @@ class Patching(Table):
         found = []
         for labels, rows in split(self.frame[self.frame["exact"]], [*self.condition_keys, "metric"]):
             both = rows.assign(true=effects(rows), guess=effects(rows, "estimate"))
-            means = both.groupby(["screened", *CELL], dropna=False)[["true", "guess"]].mean().reset_index()
+            means = both.groupby(["screened", *self.cell_keys], dropna=False)[["true", "guess"]].mean().reset_index()
             for name, own in [("all", means), *means.groupby("screened")]:
                 true, guess = own["true"].to_numpy(), own["guess"].to_numpy()
                 measures = {
@@ -101,13 +123,15 @@ class Patching(Table):
                 found.append({**labels, "cells": name, **measures})
         return pd.DataFrame(found)
 
-    def plot(self, value: str | None = None) -> Figure:
-        """Heatmaps of `recovery`, or of `effect` if asked for or if no cell has a recovery."""
+    def plot(self, value: Literal["recovery", "effect", "change"] | None = None) -> Figure:
+        """Heatmaps of `recovery`. Where no cell has one they show `effect`, and for an ablation `change`."""
         summary = self.summary()
-        value = value or ("recovery" if summary["recovery"].notna().any() else "effect")
+        usual = "change" if "change" in summary else "recovery" if summary["recovery"].notna().any() else "effect"
+        value = value or usual  # type: ignore[assignment]
+        check_choice("value", value, [name for name in ("recovery", "effect", "change") if name in summary])
         if value != "recovery":
-            summary = summary.drop(columns=["ci_low", "ci_high"])
-        return heatmaps.of_sweep(summary, value)
+            summary = summary.assign(**{f"ci_{end}": summary.get(f"{value}_{end}", np.nan) for end in ("low", "high")})
+        return sweeps.of_sweep(summary, str(value), self.info)
 
 
 def _p_values(observed: Float[np.ndarray, " k"], null: Float[np.ndarray, "draw k"]) -> Float[np.ndarray, " k"]:

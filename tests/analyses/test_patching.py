@@ -4,11 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from transformer_lens import patching
 from transformer_lens.patching import get_act_patch_attn_head_out_all_pos
 
 import perturbprop as pp
 from tests import oracle
-from tests.models import DEVICE, FUSED, boot, pretrained, tiny, tiny_hf
+from tests.models import DEVICE, FUSED, boot, pretrained, tiny, tiny_hf, tiny_sentencepiece
 
 COMPONENTS = ["head", "attention", "mlp", "residual"]
 METHODS = ["exact", "attribution", "screened"]
@@ -268,7 +269,7 @@ def test_screening_verifies_the_top_and_a_few_others(model, texts):
         ({"method": "attribution", "direction": "perturbed_to_clean"}, "gradient there is zero"),
         ({"metric": lambda logits: logits.argmax().float(), "method": "attribution"}, "no gradient"),
         ({"metric": lambda logits: logits[0, -1]}, "return one number"),
-        ({"metric": pp.LogitDiff(" zzqq", " the")}, "LogitDiff needs one"),
+        ({"metric": pp.LogitDiff("", " the")}, "is empty"),
         ({"metric": pp.LogitDiff([1, 2, 3], [4, 5, 6])}, "3 answers for 2 samples"),
         ({"heads": 4}, "from 0 to 3"),
         ({"layers": [-1]}, "from 0 to 2"),
@@ -294,3 +295,124 @@ def test_causal_test_patches_sets_together_and_finds_the_heads_that_matter(texts
     assert last["recovery"] > last["null_high"] > last["null_low"]
     assert test.p_value == pytest.approx(2 / 4**3, abs=0.02)
     assert pp.causal_test(bridge, pairs, scores.roll(1, 1), k=[1, 2, 3]).p_value > 0.05
+
+
+@pytest.mark.parametrize("component", ["q", "k", "v", "pattern"])
+def test_queries_keys_values_and_patterns_match_transformer_lens(texts, component):
+    bridge = tiny("gpt2")[0]
+    pairs = pp.perturb(bridge, texts[:1], "token", max_tokens=20)
+    clean, perturbed = (tokens[None].to(DEVICE) for tokens in pairs[0].tokens)
+    sweep = getattr(patching, f"get_act_patch_attn_head_{component}_all_pos")
+    with torch.no_grad():
+        theirs = sweep(bridge, perturbed, bridge.run_with_cache(clean)[1], lambda x: bridge.loss_fn(x, perturbed))
+    ours = pp.patch(bridge, pairs, "nll", component=component).frame["patched"]
+    np.testing.assert_allclose(ours, theirs.flatten().cpu(), atol=1e-4)
+
+
+def answered(model):
+    clean, perturbed = ["the old man went to the", "she saw the"], ["the olld man went to the", "she swa the"]
+    return pp.Pairs.from_texts(
+        model, clean, perturbed, correct=[" zebra crossing", " river"], incorrect=[" the", " qux"]
+    )
+
+
+@pytest.mark.parametrize("into", [0, 1])
+@pytest.mark.parametrize("source", [lambda: tiny("gpt2"), lambda: tiny("gemma2"), tiny_sentencepiece])
+def test_answers_of_several_tokens_match_hugging_face(source, into):
+    bridge, hf = source()
+    pairs, direction = answered(bridge), ["perturbed_to_clean", "clean_to_perturbed"][into]
+
+    def logprob(pair, answer, cells):
+        ids = bridge.tokenizer(pair.clean_text + answer, add_special_tokens=False).input_ids[
+            len(pair.clean_tokens) - 1 :
+        ]
+        sides = [torch.cat([side, torch.tensor(ids)]) for side in pair.tokens]
+        rows = torch.cat([pair.alignment, pair.alignment[-1] + torch.arange(1, len(ids) + 1)[:, None]])
+        with oracle.patching(hf, sides[1 - into], cells, rows if into else rows.flip(1)):
+            return -float(oracle.surprisals(oracle.logits(hf, sides[into]), sides[into])[-len(ids) :].sum())
+
+    options = {"component": ["head", "residual"], "heads": 1, "direction": direction}
+    result = pp.patch(bridge, pairs, ["answer_logprob", "logit_diff"], **options)
+    for row in result.frame.itertuples():
+        pair = pairs[row.sample]
+        right, wrong = (logprob(pair, answer, [cell_of(row)]) for answer in (pair.correct, pair.incorrect))
+        assert row.patched == pytest.approx(right - wrong * (row.metric == "logit_diff"), abs=2e-4)
+    last = result.select(component="residual", layer=2).summary()
+    assert last["recovery"].tolist() == pytest.approx([1, 1], abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["attribution", "integrated", "screened"])
+def test_answers_work_with_every_method_and_in_the_causal_test(model, method):
+    pairs = answered(model)
+    exact, other = (pp.patch(model, pairs, "logit_diff", method=m, top=3).frame for m in ("exact", method))
+    pd.testing.assert_frame_equal(other[["clean", "perturbed"]], exact[["clean", "perturbed"]], atol=1e-4)
+    assert np.corrcoef(*(f["patched"] - f["perturbed"] for f in (exact, other)))[0, 1] > 0.6
+    test = pp.causal_test(model, pairs, torch.eye(3, 4), metric="logit_diff", k=[1], n_random=1).select(draw=0)
+    np.testing.assert_allclose(test.frame["patched"], exact.query("layer == 0 and head == 0")["patched"], atol=1e-4)
+
+
+def test_with_choices_the_wrong_answer_is_the_perturbed_runs_likeliest(model):
+    choices = ["a long river", "the sea", "qux", "an old house"]
+    task = pp.load_task(
+        [{"question": "Where did the old man go?", "choices": choices, "answer": 2}], template="{question}"
+    )
+    pairs = pp.perturb(model, task, "typo", 0.3)
+    alone = {c: pp.patch(model, pairs, pp.LogitDiff("qux", c), layers=0).frame["perturbed"][0] for c in choices}
+    found = pp.patch(model, pairs, "logit_diff", layers=0).frame["perturbed"][0]
+    assert found == pytest.approx(min(value for choice, value in alone.items() if choice != "qux"), abs=1e-4)
+
+
+def test_marks_gather_one_effect_from_templates_of_different_lengths(model):
+    clean = ["the man saw the river", "long ago the old man saw the river"]
+    pairs = pp.Pairs.from_texts(model, clean, [text.replace("man", "house") for text in clean]).mark(who="man", END=-1)
+    marks = pp.patch(model, pairs, component="embedding", by_position="marks").summary().set_index("mark")
+    assert marks["recovery"].to_dict() == pytest.approx({"who": 1, "END": 0}, abs=1e-4)
+    assert marks["n"].tolist() == [2, 2]
+    assert pp.patch(model, pairs, component="embedding", positions="who").summary()["recovery"][0] == pytest.approx(
+        1, abs=1e-4
+    )
+    roles = pp.patch(
+        model, pp.Pairs.from_texts(model, clean[0], "the house saw the river"), by_position="marks", heads=0
+    )
+    assert list(roles.summary()["mark"].unique()) == ["edited", "next", "later", "last"]
+    assert "edited" in roles.plot().layout.xaxis.ticktext
+    with pytest.raises(pp.InputError, match=r"Unknown positions 'whom'.*Did you mean 'who'"):
+        pp.patch(model, pairs, positions="whom")
+
+
+def test_together_patches_the_selection_as_one_set(model, texts):
+    pairs, cells = pp.perturb(model, texts[:1], "typo", 0.1, max_tokens=15), [(0, 1), (2, 3)]
+    result = pp.patch(model, pairs, heads=cells, together=True)
+    truth = expected(tiny("gpt2")[1], pairs[0], "kl", [("head", *cell) for cell in cells], pairs[0].alignment)
+    assert result.frame["patched"].tolist() == pytest.approx([truth], abs=1e-4)
+    assert result.plot().data[0].y[0] == pytest.approx(result.summary()["recovery"][0])
+    parts, whole = (
+        pp.patch(model, pairs, heads=cells, together=t, method="attribution").summary() for t in (False, True)
+    )
+    assert whole["effect"][0] == pytest.approx(parts["effect"].sum(), abs=1e-5)
+
+
+def test_a_mean_at_each_position_is_over_prompts_of_that_length(model, texts):
+    pairs, hf = pp.perturb(model, texts[:1], "token", max_tokens=12), tiny("gpt2")[1]
+    others, options = pp.perturb(model, texts[1:4], "token", max_tokens=12), {"direction": "perturbed_to_clean"}
+    options |= {"component": "mlp", "layers": 1, "ablation": "position_mean"}
+    mean = torch.stack([oracle.activation(hf, pair.clean_tokens, "mlp", 1) for pair in others]).mean(0)
+    result = pp.patch(model, pairs, "nll", mean_over=others, **options)
+    truth = expected(hf, pairs[0], "nll", [("mlp", 1, None)], pairs[0].alignment, into=0, value=mean)
+    assert result.frame["patched"][0] == pytest.approx(truth, abs=1e-4)
+    row = result.summary().iloc[0]
+    assert (row["ablation"], row["change"]) == (
+        "position_mean",
+        pytest.approx(truth - result.frame["clean"][0], abs=1e-4),
+    )
+    assert "blation" in result.plot().layout.title.text
+    with pytest.raises(pp.InputError, match="has 13 tokens, and the prompts of mean_over have 9"):
+        pp.patch(model, pairs, mean_over=pp.perturb(model, texts[:2], "token", max_tokens=8), **options)
+
+
+@pytest.mark.parametrize("direction", ["clean_to_perturbed", "perturbed_to_clean"])
+def test_integrated_gradients_of_the_embedding_add_up_to_the_gap(model, texts, direction):
+    pairs, options = pp.perturb(model, texts[:2], "token", 0.2, max_tokens=12), {"component": "embedding"}
+    found = [pp.patch(model, pairs, method="integrated", steps=n, direction=direction, **options) for n in (2, 200)]
+    few, many = (abs(result.summary()["recovery"][0] - 1) for result in found)
+    assert many < 0.02 < few

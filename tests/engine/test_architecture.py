@@ -15,7 +15,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources.transformers import source
 
 import perturbprop as pp
-from perturbprop.analyses.circuits import _linear_part
+from perturbprop.analyses.copying import _linear_part
 from tests import oracle
 from tests.models import DEVICE, boot, save_tiny, tiny, tiny_hf, tokenizer
 

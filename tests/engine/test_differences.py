@@ -3,8 +3,7 @@ import pytest
 import torch
 
 import perturbprop as pp
-from perturbprop.engine import differences, movement
-from perturbprop.engine.fused import FusedEngine
+from perturbprop.engine.low_precision import differences, readout, sweep
 from tests.models import DEVICE, FUSED, boot, tiny, tiny_hf
 
 
@@ -41,30 +40,30 @@ def test_gradients_take_most_of_the_rounding_out(texts, monkeypatch, kind, by_po
             weight.data *= 0.03  # heads of small effect, as in a real model
     bridge = boot(hf)
     pairs = pp.perturb(bridge, texts[:1], "typo", 0.2, max_tokens=20)
-    monkeypatch.setattr(differences, "RISK", np.inf)
-    monkeypatch.setattr(movement, "ROUNDED_MOVEMENT", -1)
+    monkeypatch.setattr(sweep, "RISK", np.inf)
+    monkeypatch.setattr(readout, "ROUNDED_KL", -1)
     corrected = errors(bridge, pairs, by_position=by_position)
-    pad = differences.pad_sequence
-    monkeypatch.setattr(differences, "pad_sequence", lambda found: 0 * pad(found))
+    pad = sweep.pad_sequence
+    monkeypatch.setattr(sweep, "pad_sequence", lambda found: 0 * pad(found))
     raw = errors(bridge, pairs, by_position=by_position)
     assert (corrected / raw)[raw > 3e-6].median() < 0.5  # below that lies float32's own rounding
 
 
 def test_sites_that_keep_failing_skip_their_try(model, texts, monkeypatch):
-    monkeypatch.setattr(differences, "RISK", -1)
-    forward, precisions = FusedEngine.forward_patched, []
-    monkeypatch.setattr(
-        FusedEngine, "forward_patched", lambda self, *rest: precisions.append(self.precision) or forward(self, *rest)
-    )
+    monkeypatch.setattr(sweep, "RISK", -1)
+    calls = []
+    for name in ("safe_scores", "float32_scores"):
+        method = getattr(sweep._Corrected, name)
+        monkeypatch.setattr(sweep._Corrected, name, lambda *given, m=method: calls.append(m.__name__) or m(*given))
     pp.patch(model, pp.perturb(model, texts[:5], "token", max_tokens=20), precision="bfloat16")
-    assert (precisions.count("bfloat16 differences"), precisions.count("float32")) == (2, 5)
+    assert (calls.count("safe_scores"), calls.count("float32_scores")) == (2, 5)
 
 
 @pytest.mark.parametrize("sharpness", [1, 3, 100])
 def test_representatives_stand_for_the_whole_distribution(sharpness):
     torch.manual_seed(0)
     mass, values = (sharpness * (torch.randn(5000) + 0.3 * torch.randn(7, 5000))).softmax(-1), torch.rand(5000)
-    tokens, shares = movement.representatives(mass, 1000)
+    tokens, shares = readout.representatives(mass, 1000)
     assert len(tokens) <= 1000
     assert set(mass.argmax(-1).tolist()) <= set(tokens.tolist())
     np.testing.assert_allclose(shares.sum(-1), 1, atol=1e-5)
@@ -73,10 +72,10 @@ def test_representatives_stand_for_the_whole_distribution(sharpness):
 
 def test_a_sample_of_the_vocabulary_serves_only_small_movements(model, texts, monkeypatch):
     pairs = pp.perturb(model, texts[:2], "token", 0.3, max_tokens=100)
-    monkeypatch.setattr(movement, "SAMPLED_TOKENS", 500)
+    monkeypatch.setattr(readout, "SAMPLED_TOKENS", 500)
     assert errors(model, pairs).max() < 5e-4
-    monkeypatch.setattr(movement, "SAMPLED_MOVEMENT", np.inf)
-    monkeypatch.setattr(movement, "ROUNDED_MOVEMENT", np.inf)
+    monkeypatch.setattr(readout, "SAMPLED_KL", np.inf)
+    monkeypatch.setattr(readout, "ROUNDED_KL", np.inf)
     assert errors(model, pairs).max() > 5e-4
 
 
@@ -84,15 +83,15 @@ def test_a_movement_at_one_position_is_not_hidden_by_the_mean(model):
     torch.manual_seed(0)
     with model.session() as engine:
         base = torch.randn(100, 32, device=engine.device)
-        output, rows, readout = (
+        output, rows, near = (
             base.repeat(20, 1, 1),
             torch.arange(100),
-            movement.NearReadout(engine.low_unembedding, base),
+            readout.NearReadout(differences.LowPrecision(engine, True).unembedding, base),
         )
         output[:, 7] += torch.randn(20, 32, device=engine.device)
         truth = engine.readout.logits(output).logsumexp(-1)
-        close, rough = readout.close(output, rows, readout.estimate(output, rows)), readout.rough(output, rows)
-    assert (close.summary.normalizer - truth).abs().max() < 1e-5 < 1e-3 < (rough.summary.normalizer - truth).abs().max()
+        close, rough = near.close(output, rows, near.estimate(output, rows)), near.rough(output, rows)
+    assert (close.summary.logsumexp - truth).abs().max() < 1e-5 < 1e-3 < (rough.summary.logsumexp - truth).abs().max()
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])

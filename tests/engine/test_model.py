@@ -4,9 +4,9 @@ import torch
 from transformers import AutoConfig
 
 import perturbprop as pp
-from perturbprop.engine import kernels
-from perturbprop.engine.fused import FusedEngine
-from perturbprop.engine.hooks import HooksEngine
+from perturbprop.engine import kernels, patches
+from perturbprop.engine.fused.engine import FusedEngine
+from perturbprop.engine.hooks.engine import HooksEngine
 from tests import oracle
 from tests.models import DEVICE, HOOKS_ONLY, boot, tiny, tiny_hf
 
@@ -98,7 +98,14 @@ def test_the_model_is_left_as_it_was_found(texts, monkeypatch, engine, interrupt
 
     def state():
         modules = [
-            (m.training, len(m._forward_hooks), len(m._backward_hooks), len(getattr(m, "fwd_hooks", ())))
+            (
+                m.training,
+                vars(m).get("forward"),
+                len(m._forward_hooks),
+                len(m._forward_pre_hooks),
+                len(m._backward_hooks),
+                len(getattr(m, "fwd_hooks", ())),
+            )
             for m in [*bridge.modules(), *bridge.original_model.modules()]
         ]
         return (
@@ -109,16 +116,20 @@ def test_the_model_is_left_as_it_was_found(texts, monkeypatch, engine, interrupt
 
     model, before = pp.load_model(bridge, engine=engine), state()
     assert nll(model)[0] == pytest.approx(expected, abs=1e-4)  # no dropout
+    pairs = pp.perturb(model, texts[:1], "token", max_tokens=10)
     if interrupt:
 
         def stop(*_, **__):
             raise KeyboardInterrupt
 
-        monkeypatch.setattr(torch, "zeros_like", stop)  # inside a hook of the gradient pass
+        monkeypatch.setattr(patches, "_copied", stop)  # inside a hook, while the first blocks are skipped
         with pytest.raises(KeyboardInterrupt):
-            pp.hotflip(model, texts[:1], max_tokens=10, candidates=3)
+            pp.patch(model, pairs, layers=2)
+        monkeypatch.undo()
     else:
+        pp.patch(model, pairs, layers=2)
         pp.hotflip(model, texts[:1], max_tokens=10, candidates=3)
+    assert nll(model)[0] == pytest.approx(expected, abs=1e-4)
     assert state() == before
 
 
@@ -151,19 +162,15 @@ def test_batches_shrink_when_memory_runs_out(model, texts, monkeypatch, engine):
 
     expected, refused = results(), []
 
-    def scarce(original, batch_argument):
-        def call(self, *arguments):
-            if (size := len(arguments[batch_argument])) > 2:
-                refused.append(size)
-                raise torch.OutOfMemoryError("out of memory")
-            return original(self, *arguments)
+    def scarce(self, batch, hooks, forward=engine.forward):
+        if len(batch.rows) > 2:
+            refused.append(len(batch.rows))
+            raise torch.OutOfMemoryError("out of memory")
+        return forward(self, batch, hooks)
 
-        return call
-
-    monkeypatch.setattr(engine, "forward", scarce(engine.forward, 0))
-    monkeypatch.setattr(engine, "forward_patched", scarce(engine.forward_patched, 1))
+    monkeypatch.setattr(engine, "forward", scarce)
     np.testing.assert_allclose(results(), expected, atol=1e-4)
-    assert {8, 9, 12} <= set(refused)
+    assert {8, 9} <= set(refused)
 
 
 def test_batch_sizes_follow_the_budget(model):

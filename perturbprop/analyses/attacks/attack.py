@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from perturbprop.analyses.attacks.search import Search, Strategy
+from perturbprop.engine.low_precision.differences import LowPrecision
 from perturbprop.engine.model import PRECISIONS, Model, as_model
 from perturbprop.errors import check_choice, check_count, check_rate
 from perturbprop.inputs.builder import PairBuilder
@@ -93,8 +94,9 @@ def make_attacks(
     with model.session() as engine, progress_bar(total, "hotflip", progress, "step") as bar:
         engine.expect_heavy_use()
         strategy = replace(strategy, ordinary=strategy.ordinary.to(engine.device))
+        low = LowPrecision.of(engine, strategy.precision)
         for sample, clean, bos, positions, rng in plans:
-            search, control, steps = Search(engine, torch.from_numpy(clean), positions, strategy), clean.copy(), []
+            search, control, steps = Search(engine, torch.from_numpy(clean), positions, strategy, low), clean.copy(), []
             for index, position in enumerate(positions):
                 began, evaluated = time.perf_counter(), search.evaluated
                 step = search.step(position)

@@ -8,14 +8,14 @@ import pandas as pd
 
 from perturbprop.analyses.attacks.attack import hotflip
 from perturbprop.analyses.comparison import compare
-from perturbprop.engine.model import Model, as_model
+from perturbprop.engine.model import Model, ModelLike, as_model
 from perturbprop.errors import InputError, check_count
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.results.attacks import AttackComparison, ShortlistAblation
 from perturbprop.results.conclusions import ATTACK, CONTROL
 
 
-def compare_attack(model: Any, attack: Pairs, control: Pairs, *, progress: bool = True) -> AttackComparison:
+def compare_attack(model: ModelLike, attack: Pairs, control: Pairs, *, progress: bool = True) -> AttackComparison:
     """Paired differences, attack minus control, on NLL, divergence, CKA and dimension.
 
     To measure transfer, pass another model and both sets after `.retokenize(model)`.
@@ -32,7 +32,7 @@ def compare_attack(model: Any, attack: Pairs, control: Pairs, *, progress: bool 
 
 
 def shortlist_ablation(
-    model: Any, texts: Any, sizes: Sequence[int] = (1, 5, 10, 20, 50, 100), **options: Any
+    model: ModelLike, texts: Any, sizes: Sequence[int] = (1, 5, 10, 20, 50, 100), **options: Any
 ) -> ShortlistAblation:
     """The attack's NLL and cost at each length of shortlist, on the same positions. `options` are `hotflip`'s."""
     model = as_model(model)

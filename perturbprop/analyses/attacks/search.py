@@ -1,19 +1,21 @@
 """HotFlip's greedy search on one passage (Ebrahimi et al. 2018, as Chan et al. 2026 apply it)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from perturbprop.analyses.behavior import token_losses
-from perturbprop.engine.activations import EMBEDDING, Run
-from perturbprop.engine.base import Engine
+from perturbprop.engine.architecture import affine
+from perturbprop.engine.base import Engine, Scoring
+from perturbprop.engine.batch import Batch, Row
 from perturbprop.engine.kernels import product
-from perturbprop.engine.memory import in_batches
-from perturbprop.engine.weights import affine
+from perturbprop.engine.low_precision.differences import NAME, LowPrecision, Neighbourhood
+from perturbprop.engine.readout import Prediction
+from perturbprop.graph.sites import EMBEDDING
 
 LOOKAHEAD = 4
 VERIFIED = 3
@@ -39,17 +41,23 @@ class Search:
     """
 
     def __init__(
-        self, engine: Engine, tokens: Int[Tensor, " pos"], positions: Sequence[int], strategy: Strategy
+        self,
+        engine: Engine,
+        tokens: Int[Tensor, " pos"],
+        positions: Sequence[int],
+        strategy: Strategy,
+        low: LowPrecision | None = None,
     ) -> None:
+        self.low = low
         self.engine, self.strategy, self.precision = engine, strategy, engine.precision
         self.embedding = affine(engine.bridge.embed)[0]
-        self.run = engine.run([tokens], engine.generate_names)[0]
+        self.run = engine.run([tokens], engine.prefix_names)[0]
         self.tokens, self.valid = self.run.tokens.clone(), len(tokens)
         # Entry t of the weights and the losses belongs to token t + 1.
         self.weights = torch.ones(len(tokens) - 1, device=engine.device)
         if strategy.objective == "untouched":
             self.weights[[position - 1 for position in positions if position]] = 0
-        self.losses = token_losses(self.run) * self.weights
+        self.losses = self.run.prediction.at(slice(-1)).surprisal(tokens[1:]) * self.weights
         self.loss = float(self.losses.sum())
         self.evaluated = 0  # token positions run for candidates: the cost, on any machine
 
@@ -62,13 +70,20 @@ class Search:
         if position == len(self.weights):
             return torch.zeros_like(row)
 
-        def loss(rest: Run) -> list[Tensor]:
-            return [(token_losses(rest) * self.weights[position:]).sum()]
+        def total(prediction: Prediction) -> Float[Tensor, "1 1"]:
+            return self._losses(prediction, position, len(self.weights)).sum(-1, keepdim=True)
 
-        run, (gradients,) = self.engine.gradients(self.tokens, [EMBEDDING], loss, self.run, position)
+        scoring = Scoring(np.arange(position, len(self.weights)), self.run.prediction, False, total)
+        ((_, trace),) = self.engine.traces([Row(self.tokens, self.run, position)], [scoring], [EMBEDDING])
+        embedded, gradient = (
+            x[..., position - trace.start, :] for x in (trace.activations[EMBEDDING], trace.gradients[EMBEDDING][0])
+        )
         # Gemma's embedding module multiplies each row by the root of the width. A row of zeros shows no scale.
-        scale = (run.activations[EMBEDDING][0].float().norm() / row.norm()).nan_to_num(1)
-        return gradients[EMBEDDING][0].float() * scale
+        return gradient.float() * (embedded.float().norm() / row.norm()).nan_to_num(1)
+
+    def _losses(self, prediction: Prediction, position: int, stop: int) -> Float[Tensor, "row later"]:
+        """Of the tokens after `position` and up to `stop`, given the predictions just before them."""
+        return prediction.surprisal(self.tokens[position + 1 : stop + 1]) * self.weights[position:stop]
 
     def own_losses(self, position: int) -> Float[Tensor, " vocab"]:
         """Every token's own loss at `position`, which the previous position's logits give without a run."""
@@ -79,7 +94,7 @@ class Search:
 
     def shortlist(self, position: int, own_losses: Float[Tensor, " vocab"]) -> Candidates:
         embedding = self.embedding
-        allowed = self.strategy.ordinary[self.strategy.ordinary != self.tokens[position]]
+        allowed = self.strategy.ordinary[self.strategy.ordinary != int(self.tokens[position])]
         scores = product(self.gradient(position)[None].to(embedding.dtype), embedding)[0, allowed].float()
         size = min(self.strategy.candidates, len(allowed))
         if self.strategy.search == "fast":
@@ -92,47 +107,53 @@ class Search:
         return len(self.tokens) if self.engine.user_hooks else stop
 
     def _later_losses(
-        self, engine: Engine, position: int, candidates: Candidates, stop: int
+        self, position: int, candidates: Candidates, stop: int, near: Neighbourhood | None
     ) -> Float[Tensor, "candidate later"]:
         """With each candidate at `position`, the losses of the tokens after it, up to token `stop`."""
-        current, length = self.tokens, self._length(stop)
-        if stop == position:
-            return torch.zeros(len(candidates), 0, device=engine.device)
+        engine, read = self.engine, np.arange(position, stop)
+        losses = torch.zeros(len(candidates), len(read), device=engine.device)
+        if not len(read):
+            return losses
+        tokens = self.tokens[: self._length(stop)].repeat(len(candidates), 1)
+        tokens[:, position] = candidates.cpu()
 
-        def work(batch: Any) -> Tensor:
-            tokens = current[:length].repeat(len(batch), 1)
-            tokens[:, position] = batch
-            output = engine.forward(tokens, {}, self.run, position)[:, : stop - position]
-            prediction = engine.predict(output, torch.arange(position, stop))
-            return prediction.surprisal(current[position + 1 : stop + 1]) * self.weights[position:stop]
+        def work(indices: Sequence[int], batch: Batch) -> tuple[Sequence[int], Tensor]:
+            if near is None:
+                prediction = engine.readout.predict(engine.forward(batch, {}))
+            else:
+                prediction = near.readout.rough(near.forward(batch.rows), torch.arange(len(read)))
+            return indices, self._losses(prediction, position, stop)
 
-        self.evaluated += len(candidates) * (stop - position)
-        return torch.cat(list(in_batches(candidates, engine.batch_size(length, position), work)))  # type: ignore[arg-type]
+        self.evaluated += losses.numel()
+        for indices, found in engine.batched([Row(own, self.run, position, read=read) for own in tokens], work):
+            losses[list(indices)] = found
+        return losses
 
     def step(self, position: int) -> dict[str, Any]:
         """Try the shortlist at one position, keep the best if it raises the true loss, and say what happened."""
         engine, end, old = self.engine, len(self.weights), int(self.tokens[position])
         if self.valid < position:
             length = self._length(position)
-            self.run, self.valid = engine.rerun(self.run, self.tokens[:length].clone(), self.valid), length
+            row = Row(self.tokens[:length].clone(), self.run, self.valid)
+            self.run, self.valid = engine.run([row], engine.prefix_names)[0], length
         own_losses = self.own_losses(position)
         candidates = self.shortlist(position, own_losses)
         earlier = self.losses[:position].repeat(len(candidates), 1)
         if position:
             earlier[:, -1] = own_losses[candidates]
 
-        def losses(engine: Engine, chosen: Tensor, stop: int) -> Float[Tensor, "chosen scored"]:
-            return torch.cat([earlier[chosen], self._later_losses(engine, position, candidates[chosen], stop)], 1)
+        def losses(chosen: Tensor, stop: int, near: Neighbourhood | None = None) -> Float[Tensor, "chosen scored"]:
+            return torch.cat([earlier[chosen], self._later_losses(position, candidates[chosen], stop, near)], 1)
 
         chosen = torch.arange(len(candidates), device=engine.device)
         if self.strategy.search == "fast" and end - position > LOOKAHEAD and len(chosen) > VERIFIED:
-            chosen = losses(engine, chosen, position + LOOKAHEAD).sum(1).topk(VERIFIED).indices
-        elif (near := self._near(position, len(chosen))) is not engine:
-            estimates = losses(near, chosen, end).sum(1).nan_to_num(torch.inf, torch.inf, torch.inf)
+            chosen = losses(chosen, position + LOOKAHEAD).sum(1).topk(VERIFIED).indices
+        elif (near := self._near(position, len(chosen))) is not None:
+            estimates = losses(chosen, end, near).sum(1).nan_to_num(torch.inf, torch.inf, torch.inf)
             # An overflow says nothing about the loss, so it is verified too.
             chosen = chosen[estimates >= estimates.masked_fill(estimates.isinf(), -torch.inf).max() - MARGIN]
-            self.precision = near.precision
-        true = losses(engine, chosen, end)
+            self.precision = NAME
+        true = losses(chosen, end)
         totals = true.sum(1)
         winner = int(totals.argmax())
         new, total = int(candidates[chosen[winner]]), float(totals[winner])
@@ -150,10 +171,9 @@ class Search:
             "accepted": accepted,
         }
 
-    def _near(self, position: int, candidates: int) -> Engine:
-        later, precision = len(self.weights) - position, self.strategy.precision
-        if later and (
-            precision == "bfloat16" or (precision == "auto" and candidates >= 10 and later * candidates >= 400)
-        ):
-            return self.engine.near(replace(self.run, tokens=self.tokens), position, forced=precision == "bfloat16")
-        return self.engine
+    def _near(self, position: int, candidates: int) -> Neighbourhood | None:
+        """The runs near the current one, if so many candidates repay making them."""
+        later, low = len(self.weights) - position, self.low
+        if low and later and (low.forced or (candidates >= 10 and later * candidates >= 400)) and low.fits(later):
+            return Neighbourhood(low, Row(self.tokens[:-1], self.run, position))
+        return None

@@ -1,40 +1,41 @@
 """Choosing which estimates to verify, and putting the exact values in their place."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
-from perturbprop.analyses.patching.trial import Cell
+from perturbprop.analyses.patching.trial import Place
 
 SPOT_CHECKS = 4
+Cell = tuple[int, Place]  # a target's index, and where it is patched
 
 
-def _cells(frame: pd.DataFrame) -> list[Cell]:
-    columns = frame[list(Cell._fields)].astype(object)
-    return [Cell(*row) for row in columns.where(columns.notna(), None).to_numpy().tolist()]
+def cells_of(frame: pd.DataFrame) -> pd.Series:
+    return pd.Series(list(zip(frame["target"], frame["mark" if "mark" in frame else "position"], strict=True)))
 
 
-def screen(estimates: pd.DataFrame, top: int, direction: str) -> dict[Cell, str]:
-    """The cells to verify: each metric's `top` heads by absolute mean effect, a few at random, and all whole layers.
+def screen(estimates: pd.DataFrame, always: Sequence[bool], top: int, into: int) -> dict[Cell, str]:
+    """The cells to verify: each metric's `top` by absolute mean effect, a few at random, and the targets `always`.
 
-    Patching a whole layer moves the run too far for one gradient to predict: on indirect-object prompts, GPT-2's
-    first MLP is estimated to recover 0.02, and recovers 0.89. So only heads are ever left as estimates.
+    Those are whole layers. Patching one moves the run too far for a gradient to predict: on indirect-object prompts,
+    GPT-2's first MLP is estimated to recover 0.02, and recovers 0.89.
     """
-    estimates = estimates.dropna(subset="patched")
-    heads = estimates[estimates["component"] == "head"]
-    unpatched = heads["perturbed" if direction == "clean_to_perturbed" else "clean"]
-    effects = heads.assign(effect=heads["patched"] - unpatched)
-    means = effects.groupby(["metric", *Cell._fields], dropna=False)["effect"].mean().abs().reset_index()
-    best = means.sort_values("effect", ascending=False, kind="stable").groupby("metric").head(top)
-    roles = dict.fromkeys(_cells(best), "top")
-    others = [cell for cell in dict.fromkeys(_cells(means)) if cell not in roles]
+    codes, cells = pd.factorize(cells_of(estimates))
+    effect = estimates["patched"] - estimates["perturbed" if into else "clean"]
+    means = effect.groupby([estimates["metric"], codes]).mean().abs().dropna()
+    means = means[[not always[cells[code][0]] for _, code in means.index]]
+    best = means.sort_values(ascending=False, kind="stable").groupby(level=0).head(top)
+    roles = {cells[code]: "top" for _, code in best.index}
+    others = [cell for cell in dict.fromkeys(cells[code] for _, code in means.index) if cell not in roles]
     roles |= {others[i]: "random" for i in np.random.default_rng(0).permutation(len(others))[:SPOT_CHECKS]}
-    return roles | dict.fromkeys(_cells(estimates[estimates["component"] != "head"]), "layer")
+    return roles | {cell: "layer" for cell in cells if always[cell[0]]}
 
 
 def merge_verified(estimates: pd.DataFrame, verified: pd.DataFrame, roles: dict[Cell, str]) -> pd.DataFrame:
-    """Both tables list their cells in one order, so the verified rows drop into place."""
-    frame = estimates.assign(estimate=estimates["patched"], screened=[roles.get(c, "") for c in _cells(estimates)])
-    frame["exact"] = frame["screened"] != ""
+    """Both tables have a row for every cell, in one order."""
+    screened = np.array([roles.get(cell, "") for cell in cells_of(estimates)], dtype=object)
+    frame = estimates.assign(estimate=estimates["patched"], screened=screened, exact=screened != "")
     for column in ("clean", "perturbed", "patched"):
-        frame.loc[frame["exact"], column] = verified[column].to_numpy()
+        frame[column] = frame[column].mask(frame["exact"], verified[column])
     return frame

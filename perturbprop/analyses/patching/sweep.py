@@ -1,24 +1,29 @@
-"""What every sweep shares: the cells, checked settings, one trial per pair, and the rows."""
+"""What every sweep shares: checked settings, the pairs a few at a time, and the rows of the result."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from numbers import Integral
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Bool, Float
 
-from perturbprop.analyses.behavior import NOTHING_COMPARED
-from perturbprop.analyses.patching.metrics import AnyMetric, Metric, as_list, resolve_metrics
-from perturbprop.analyses.patching.trial import SITES, Cell, Intervention, Trial, Values, ends_aligned
+from perturbprop.analyses.patching.ablation import ablation_values
+from perturbprop.analyses.patching.exact import Values
+from perturbprop.analyses.patching.specification import Specification
+from perturbprop.analyses.patching.trial import WHOLE_TEXT, Place, Trial, ends_aligned, run_trials
 from perturbprop.analyses.rows import Block, Rows, block
 from perturbprop.engine.base import Engine
-from perturbprop.engine.model import PRECISIONS, Model
-from perturbprop.errors import InputError, check_choice, check_count, check_index
+from perturbprop.engine.model import Model
+from perturbprop.errors import InputError, check_choice
+from perturbprop.graph.sites import SITES
+from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.pairs import Pairs
+from perturbprop.metrics.given import resolve_metrics
+from perturbprop.metrics.record import NOTHING_COMPARED, Term
 from perturbprop.progress import progress_bar
-from perturbprop.results.patching import DIRECTIONS
 
 # The engines' error in a metric, in nats or logits, by the model's dtype. A smaller gap is not divided by.
 _NOISE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -26,127 +31,149 @@ _FLOAT32_NOISE = 1e-3
 NO_COMPONENT = "this layer has no such component"
 
 
-def select_cells(n_layers: int, n_heads: int, component: Any, layers: Any, heads: Any) -> list[Cell]:
-    """`heads` holds head numbers, taken in every chosen layer, or (layer, head) pairs."""
-    components = as_list(component)
-    for one in components:
-        check_choice("component", one, SITES)
-    if heads is not None and "head" not in components:
-        raise InputError("heads= selects among heads: use it with component='head'.")
-    layers = list(range(n_layers)) if layers is None else as_list(layers)
-    chosen: set[tuple[int, ...]] = set()
-    for head in range(n_heads) if heads is None else as_list(heads):
-        chosen |= {tuple(head)} if isinstance(head, list | tuple) else {(layer, head) for layer in layers}
-    for layer in [*layers, *(layer for layer, _ in chosen)]:
-        check_index("layer", layer, n_layers)
-    for _, head in chosen:
-        check_index("head", head, n_heads)
-    cells = []
-    for one in dict.fromkeys(components):
-        if one == "head":
-            cells += [Cell(one, layer, head) for layer, head in sorted(chosen) if layer in layers]
-        else:
-            cells += [Cell(one, layer) for layer in sorted(set(layers))]
-    if not cells:
-        raise InputError("The selection is empty: give at least one component, layer and head.")
-    return cells
+class Share(NamedTuple):
+    """What one column of one trial adds to one of the user's metrics."""
+
+    metric: int
+    weight: float
+    trial: Trial
+    column: int
+
+
+class Outcome(NamedTuple):
+    """One pair's values of the user's metrics."""
+
+    pair: Pair
+    places: list[Place]
+    baselines: Float[np.ndarray, "side metric"]
+    patched: Values
+    present: Bool[np.ndarray, "place metric"]  # a metric that reads the end, or an answer, has places that others lack
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is done with the trials, and what it needs of their runs."""
+
+    description: str
+    measure: Callable[[Sequence[Trial]], list[Values]]
+    names: Sequence[str]  # the activations that it reads
+    runs: int  # about how many runs it makes of a pair, at each place
+    runs_perturbed: bool = False  # whether it runs the unpatched perturbed side itself
 
 
 class Sweep:
-    """Checked settings, and the trial of each pair in turn."""
+    """Checked settings, and the outcome of each pair in turn."""
 
     def __init__(
-        self,
-        model: Model,
-        pairs: Pairs,
-        metric: Any,
-        cells: Sequence[Cell],
-        direction: str,
-        positions: Any,
-        ablation: str | None,
-        mean_over: Pairs | None,
-        generate: int,
-        precision: str | None,
+        self, model: Model, pairs: Pairs, metric: Any, spec: Specification, mean_over: Pairs | None = None
     ) -> None:
-        check_choice("direction", direction, DIRECTIONS)
-        check_choice("precision", precision or model.precision, PRECISIONS)
-        check_count("generate", generate)
-        if ablation is not None:
-            check_choice("ablation", ablation, ("zero", "mean"))
-        if isinstance(positions, str):
-            check_choice("positions", positions, ("all", "edited", "untouched"))
-        else:
-            positions, longest = as_list(positions), max(len(pair.clean_tokens) for pair in pairs)
-            if not positions or not all(isinstance(p, Integral) and -longest <= int(p) < longest for p in positions):
-                raise InputError(f"positions={positions!r} must be clean positions from {-longest} to {longest - 1}.")
-        self.model, self.pairs, self.direction = model, pairs, direction
+        self.model, self.pairs, self.spec = model, pairs, spec
         self.mean_over = pairs if mean_over is None else mean_over
+        model.check(pairs)
         model.check(self.mean_over)
         self.metrics = resolve_metrics(metric, pairs)
-        for one in self.metrics:
-            if isinstance(one, Metric) and not any(len(one.positions(pair, 0)) for pair in pairs):
-                works = "'kl'" if any(len(pair.compared) for pair in pairs) else "LogitDiff"
-                raise InputError(f"The metric {one.name!r} has no position to read in these pairs: use {works}.")
-        known = model.bridge.hook_dict
-        names = list(dict.fromkeys(cell.name for cell in cells if cell.name in known))
-        if not names:
-            raise InputError(f"{model.name} has no {cells[0].component} in these layers: choose another component.")
-        into = int(direction == "clean_to_perturbed")
-        self.plan = Intervention(names, into, positions, ablation, precision or model.precision, generate)
-        self.precisions: set[str] = set()
+        spec.check_metrics(self.metrics)
+        if isinstance(spec.positions, str):
+            if spec.positions not in WHOLE_TEXT:
+                named = dict.fromkeys([*WHOLE_TEXT, *(name for pair in pairs for name in pair.regions())])
+                check_choice("positions", spec.positions, named)
+        elif not all(-(longest := max(len(p.clean_tokens) for p in pairs)) <= one < longest for one in spec.positions):
+            raise InputError(f"positions={spec.positions!r} must be clean positions from {-longest} to {longest - 1}.")
+        if any(SITES[one].spans_keys for one in spec.component) and (shifted := [p for p in pairs if not p.by_index]):
+            raise InputError(
+                f"A pattern has one weight for each key, and sample {shifted[0].sample}'s sides have different keys, "
+                "as they tokenize differently: patch 'q' and 'k', or use pairs that are aligned by index."
+            )
 
-    def trials(self, engine: Engine, description: str, progress: bool) -> Iterator[Trial]:
-        if self.plan.ablation == "mean" and not self.plan.means:
-            self.plan = replace(self.plan, means=self._means(engine))
-        with progress_bar(len(self.pairs), description, progress) as bar:
-            for pair in self.pairs:
-                # Making the last positions patchable must not change the metrics that do not read them.
-                groups: dict[bool, list[AnyMetric]] = {}
-                for metric in self.metrics:
-                    groups.setdefault(metric.reads_end and not ends_aligned(pair), []).append(metric)
-                for metrics in groups.values():
-                    trial = Trial(engine, pair, metrics, self.plan)
-                    yield trial
-                    self.precisions.add(trial.precision)
-                bar.update()
+    def _shares(self, pair: Pair, engine: Engine) -> list[Share]:
+        # Metrics share a trial if they run the same tokens. Making the last positions patchable must not change the
+        # metrics that do not read them.
+        groups: dict[Any, list[tuple[int, Term]]] = defaultdict(list)
+        for index, metric in enumerate(self.metrics):
+            for term in metric.terms(pair, engine) if metric.terms else [Term(1, metric)]:
+                groups[term.appended, term.metric.reads_end and not ends_aligned(pair)].append((index, term))
+        shares = []
+        for (appended, _), terms in groups.items():
+            whole = pair.extended(list(appended)) if appended else pair
+            if appended:
+                self.model.check(whole, single=True)
+            trial = Trial(pair, whole, [term.metric for _, term in terms], self.spec)
+            shares += [Share(index, term.weight, trial, column) for column, (index, term) in enumerate(terms)]
+        return shares
 
-    def _means(self, engine: Engine) -> dict[str, torch.Tensor]:
-        sums: dict[str, Any] = dict.fromkeys(self.plan.names, 0)
-        later = 0
-        for pair in self.mean_over:
-            run = engine.run([pair.tokens[self.plan.into]], self.plan.names)[0]
-            later += len(run.tokens) - 1
-            for name, value in run.activations.items():
-                sums[name] += torch.stack([value[0].float(), value[1:].float().sum(0)])
-        return {name: torch.stack([first / len(self.mean_over), rest / later]) for name, (first, rest) in sums.items()}
+    def _chunks(self, engine: Engine, work: Work) -> Iterator[list[list[Share]]]:
+        """Enough pairs at a time to fill every layer's batches, as far as memory allows."""
+        chunk: list[list[Share]] = []
+        kept = held = positions = 0
+        for pair in self.pairs:
+            chunk.append(self._shares(pair, engine))
+            for trial in dict.fromkeys(share.trial for share in chunk[-1]):
+                length = max(map(len, trial.pair.tokens))
+                kept += 2 * engine.kept_floats(length, [*work.names, *engine.resume_names])
+                held += length
+                positions += work.runs * len(trial.places) * (length - min(length - 1, pair.shared))
+            full = held >= engine.batch_positions - length or positions >= engine.n_layers * engine.batch_positions
+            if full or engine.fitting(kept) < 3:
+                yield chunk
+                chunk, kept, held, positions = [], 0, 0, 0
+        if chunk:
+            yield chunk
 
-    def rows(self, trial: Trial, patched: Values, absent: Sequence[bool] = (False,), **labels: Any) -> Block:
-        """One row per metric and per entry of `labels`. `absent` marks the components that the model lacks."""
-        lacking = np.array(absent, dtype=bool)[:, None]
-        clean, perturbed = trial.baseline(0), trial.baseline(1)
-        scale = np.where([metric.relative for metric in trial.metrics], np.fmax(abs(clean), abs(perturbed)), 1)
-        return block(
-            sample=trial.pair.sample,
-            **{name: np.asarray(values)[:, None] for name, values in labels.items()},
-            metric=[metric.name for metric in trial.metrics],
+    def outcomes(self, engine: Engine, work: Work, progress: bool) -> Iterator[Outcome]:
+        means = ablation_values(engine, self.mean_over, self.spec, work.names)
+        with progress_bar(len(self.pairs), work.description, progress) as bar:
+            for chunk in self._chunks(engine, work):
+                trials = list(dict.fromkeys(share.trial for shares in chunk for share in shares))
+                for trial in trials:
+                    trial.means = means(trial)
+                run_trials(engine, trials, work.names, not work.runs_perturbed)
+                values = dict(zip(trials, work.measure(trials), strict=True))
+                for trial in trials:
+                    trial.runs = {}
+                yield from (self._combined(shares, values) for shares in chunk)
+                bar.update(len(chunk))
+
+    def _combined(self, shares: Sequence[Share], values: dict[Trial, Values]) -> Outcome:
+        places = {name: None for share in shares for name in share.trial.places}
+        order, count = {name: index for index, name in enumerate(places)}, len(self.metrics)
+        baselines, present = np.zeros((2, count)), np.zeros((len(places), count), dtype=bool)
+        patched = np.zeros((len(values[shares[0].trial]), len(places), count))
+        for metric, weight, trial, column in shares:
+            own = [order[name] for name in trial.places]
+            # At a place that this term lacks, nothing is patched in it.
+            term = np.full(patched.shape[:2], trial.baselines[self.spec.into, column])
+            term[:, own], present[own, metric] = values[trial][..., column], True
+            patched[..., metric] += weight * term
+            baselines[:, metric] += weight * trial.baselines[:, column]
+        return Outcome(shares[0].trial.prompt, list(places), baselines, patched, present)
+
+    def noise(self, engine: Engine, baselines: Float[np.ndarray, "side metric"]) -> Float[np.ndarray, " metric"]:
+        scale = np.where([metric.relative for metric in self.metrics], np.fmax(*abs(baselines)), 1)
+        return _NOISE.get(engine.dtype, _FLOAT32_NOISE) * scale
+
+    def rows(self, engine: Engine, outcome: Outcome, absent: Sequence[bool] = (False,), **labels: Any) -> Block:
+        """One row per target, place and metric. `labels` name the targets, and `absent` marks those the model lacks."""
+        lacking, (clean, perturbed) = np.array(absent, dtype=bool)[:, None, None], outcome.baselines
+        places = np.array(outcome.places, dtype=object)[:, None]
+        rows = block(
+            sample=outcome.pair.sample,
+            **{name: np.asarray(values)[:, None, None] for name, values in labels.items()},
+            **({"position": None, "mark": places} if self.spec.by_position == "marks" else {"position": places}),
+            metric=[metric.name for metric in self.metrics],
             clean=clean,
             perturbed=perturbed,
-            patched=np.where(lacking, np.nan, patched),
-            direction=self.direction,
-            noise=_NOISE.get(trial.engine.dtype, _FLOAT32_NOISE) * scale,
+            patched=np.where(lacking, np.nan, outcome.patched),
+            direction=self.spec.direction,
+            noise=self.noise(engine, outcome.baselines),
             reason=np.select([lacking, np.isnan(clean)], [NO_COMPONENT, NOTHING_COMPARED], ""),
         )
+        kept = np.broadcast_to(outcome.present, outcome.patched.shape).ravel()
+        return rows if kept.all() else {name: values[kept] for name, values in rows.items()}
 
     def frame(self, blocks: Iterable[Block]) -> pd.DataFrame:
         return Rows(blocks).to_frame(model=self.model.name, **self.pairs.condition)
 
-    def describe(self, engine: Engine) -> dict[str, Any]:
-        return {
-            **self.model.describe(engine),
-            "precision": min(self.precisions, key=lambda precision: precision == engine.precision),
-            "protocol": self.pairs.protocol,
-            "direction": self.direction,
-            "ablation": self.plan.ablation,
-            "positions": self.plan.positions,
-            "excluded": len(self.pairs.excluded),
-        }
+    def describe(self, engine: Engine, precision: str) -> dict[str, Any]:
+        settings = self.spec.model_dump(include={"direction", "ablation", "positions"})
+        about = {"precision": precision, "protocol": self.pairs.protocol, "excluded": len(self.pairs.excluded)}
+        return self.model.describe(engine) | about | settings

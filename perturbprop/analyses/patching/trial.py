@@ -1,54 +1,27 @@
-"""One pair, ready to be patched any number of times: exactly, or by a gradient estimate."""
+"""One pair, ready to be patched any number of times: its positions, its runs, and how a run of it is scored."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from perturbprop.analyses.behavior import generation_divergence
-from perturbprop.analyses.patching.metrics import AnyMetric, GenerationDivergence, Metric, Subject
-from perturbprop.engine.activations import Patch, Run, Scoring, Variant, hook_name
-from perturbprop.engine.base import Engine
-from perturbprop.engine.memory import in_batches
+from perturbprop.analyses.patching.specification import Specification
+from perturbprop.engine.activations import Run
+from perturbprop.engine.base import Engine, Scoring
+from perturbprop.engine.batch import Row
+from perturbprop.engine.patches import Patch
 from perturbprop.engine.readout import Prediction
 from perturbprop.errors import InputError
+from perturbprop.graph.sites import Node
 from perturbprop.inputs.pair import Pair
+from perturbprop.metrics.record import Metric, Subject
 
-SITES = {"head": "z", "attention": "attn_out", "mlp": "mlp_out", "residual": "resid_post"}
-Values = Float[np.ndarray, "trial metric"]
-
-
-class Cell(NamedTuple):
-    """A thing to patch. `position`, a clean position, narrows it from every selected position to one."""
-
-    component: str
-    layer: int
-    head: int | None = None
-    position: int | None = None
-
-    @property
-    def name(self) -> str:
-        return hook_name(SITES[self.component], self.layer)
-
-
-@dataclass(frozen=True)
-class Intervention:
-    """What every pair of one sweep has in common."""
-
-    names: Sequence[str]  # the activations that get patched
-    into: int  # the side that is run with patches: 1 for perturbed, 0 for clean
-    positions: str | Sequence[int]
-    ablation: str | None
-    precision: str
-    generate: int
-    # For mean ablation: by name, the mean at position 0, whose scale is its own, and at all later positions.
-    means: dict[str, Float[Tensor, "2 *width"]] = field(default_factory=dict)
+Rows = Int[np.ndarray, "n 2"]  # (clean, perturbed) positions. An ablation's unaligned ones have -1 for the other side.
+Place = int | str | None  # in a sweep by position, a clean position or a mark's name
+WHOLE_TEXT = ("all", "edited", "untouched")
 
 
 def ends_aligned(pair: Pair) -> bool:
@@ -56,177 +29,120 @@ def ends_aligned(pair: Pair) -> bool:
 
 
 class Trial:
-    def __init__(self, engine: Engine, pair: Pair, metrics: Sequence[AnyMetric], plan: Intervention) -> None:
-        self.engine, self.pair, self.metrics, self.plan = engine, pair, metrics, plan
-        self.precision = engine.precision
-        self.reads = {m: m.positions(pair, plan.into) for m in metrics if isinstance(m, Metric)}
-        self.scored = [metric for metric, read in self.reads.items() if len(read)]
-        self.best = any(metric.name == "divergence" for metric in metrics)
-        self.rows = self._selected_rows()
-        # Before the first edit both sides hold the same values, and patching one into the other does nothing.
-        self.active = self.rows if plan.ablation else self.rows[self.rows.amax(1) >= pair.shared]
-        self._runs: dict[int, Run] = {}
+    """`pair` is `prompt`, or `prompt` with an answer appended. Marks and negative positions refer to the prompt."""
 
-    def _selected_rows(self) -> Int[Tensor, "n 2"]:
-        """The (clean, perturbed) positions to patch. An ablation's unaligned positions have -1 for the other side."""
-        pair, rows, wanted, into = self.pair, self.pair.alignment, self.plan.positions, self.plan.into
-        if any(metric.reads_end for metric in self.metrics) and not ends_aligned(pair):
-            last = torch.tensor([[len(side) - 1 for side in self.pair.tokens]])
-            rows = torch.cat([rows[(rows < last).all(1)], last])
-        if self.plan.ablation:  # it needs no value from the other run, and so reaches every position of its own
-            whole = torch.full((len(pair.tokens[into]), 2), -1)
-            whole[:, into], whole[rows[:, into]] = torch.arange(len(whole)), rows
-            rows = whole
-        if not isinstance(wanted, str):
-            chosen = torch.tensor([self._resolved(position) for position in wanted])
-            return rows[torch.isin(rows[:, 0], chosen[chosen >= 0])]
-        same = (rows >= 0).all(1) & (pair.clean_tokens[rows[:, 0]] == pair.perturbed_tokens[rows[:, 1]])
-        return {"all": rows, "edited": rows[~same], "untouched": rows[same]}[wanted]
-
-    def _resolved(self, position: int) -> int:
-        return position + len(self.pair.clean_tokens) if position < 0 else position
-
-    @property
-    def places(self) -> list[int]:
-        """The clean positions of a sweep by position. One that was asked for from the end keeps that name."""
-        found = [position for position in self.rows[:, 0].tolist() if position >= 0]
-        if isinstance(self.plan.positions, str):
-            return found
-        return [position for position in sorted(set(self.plan.positions)) if self._resolved(position) in found]
-
-    def run(self, side: int) -> Run:
-        """One side's unpatched run."""
-        side = 0 if self.pair.unchanged else side
-        if side not in self._runs:
-            names = [*self.plan.names, *self.engine.resume_names]
-            slope = side == 0 and any(metric.name == "kl" for metric in self.metrics)
-            self._runs[side] = self.engine.run([self.pair.tokens[side]], names, best=self.best, slope=slope)[0]
-            for metric in self.reads if side == 0 else ():
-                metric.check(self.pair, self._runs[0])
-        return self._runs[side]
-
-    def _score(self, metric: Metric, run: Run, side: int) -> Tensor:
-        return metric.score(run.prediction.at(metric.positions(self.pair, side)), Subject(self.pair, side, self.run(0)))
-
-    def baseline(self, side: int) -> Float[np.ndarray, " metric"]:
-        """Each metric on one side's unpatched run; missing where it has no position to read."""
-        run, values = self.run(side), []
-        for metric in self.metrics:
-            if isinstance(metric, GenerationDivergence):
-                values.append(self._generation_scores([run])[0] if side else 0.0)
-            else:
-                values.append(float(self._score(metric, run, side)) if len(self.reads[metric]) else math.nan)
-        return np.array(values)
+    def __init__(self, prompt: Pair, pair: Pair, metrics: Sequence[Metric], spec: Specification) -> None:
+        self.prompt, self.pair, self.metrics, self.spec = prompt, pair, metrics, spec
+        self.scored = [metric for metric in metrics if metric.score and len(metric.reads(pair, 0))]
+        self.columns = [metrics.index(metric) for metric in self.scored]
+        self.runs: dict[int, Run] = {}
+        self.baselines = np.full((2, len(metrics)), np.nan)  # each metric on each side's unpatched run
+        self.means: Mapping[str, Tensor] = {}  # for an ablation by a mean: each site's, by position
 
     @cached_property
-    def _continuation(self) -> list[int]:
-        return self.engine.generate([self.run(0)], self.plan.generate)[0]
+    def _alignment(self) -> Rows:
+        rows = self.pair.alignment.numpy()
+        if not any(metric.reads_end for metric in self.metrics) or ends_aligned(self.pair):
+            return rows
+        last = np.array([[len(side) - 1 for side in self.pair.tokens]])
+        return np.concatenate([rows[(rows < last).all(1)], last])
 
-    def _generation_scores(self, runs: Sequence[Run]) -> list[float]:
-        # Both sides get the steps that the longer has room for.
-        steps = min(self.plan.generate, self.engine.context + 1 - max(map(len, self.pair.tokens)))
-        texts = self.engine.generate(runs, steps)
-        return [
-            generation_divergence(self.pair.vocabulary, self._continuation, text, self.engine.stop_tokens)
-            for text in texts
-        ]
+    @cached_property
+    def aligned(self) -> Rows:
+        """The aligned positions from the first edit on, whichever of them are patched."""
+        return self._alignment[self._alignment.max(1) >= self.pair.shared]
 
-    def variant(self, cells: Sequence[Cell]) -> Variant:
-        """The patches that set these cells together. Those that can change nothing are left out."""
-        patches, plan = [], self.plan
-        for cell in cells:
-            rows = self.active
-            if cell.position is not None:
-                rows = rows[rows[:, 0] == self._resolved(cell.position)]
-            if not len(rows) or cell.name not in plan.names:
-                continue
-            if plan.ablation == "mean":
-                source, at = plan.means[cell.name], rows[:, plan.into].clamp_max(1)
-            elif plan.ablation == "zero":
-                source, at = self.run(plan.into).activations[cell.name], rows[:, plan.into]
-            else:
-                source, at = self.run(1 - plan.into).activations[cell.name], rows[:, 1 - plan.into]
-            values = source[at] if cell.head is None else source[at, cell.head]
-            values = torch.zeros_like(values) if plan.ablation == "zero" else values
-            patches.append(Patch(SITES[cell.component], cell.layer, cell.head, rows[:, plan.into], values))
-        return patches
+    @cached_property
+    def _selected(self) -> Rows:
+        pair, wanted, into, rows = self.pair, self.spec.positions, self.spec.into, self._alignment
+        if self.spec.ablation:  # it needs no value from the other run, and so reaches every position of its own
+            whole = np.full((len(pair.tokens[into]), 2), -1)
+            whole[:, into], whole[rows[:, into]] = np.arange(len(whole)), rows
+            rows = whole
+        if not isinstance(wanted, str):
+            return self._at(rows, wanted)
+        if wanted not in WHOLE_TEXT or wanted in self.prompt.marks:
+            return self._at(rows, self.prompt.regions().get(wanted, []))
+        same = (rows >= 0).all(1) & (pair.clean_tokens.numpy()[rows[:, 0]] == pair.perturbed_tokens.numpy()[rows[:, 1]])
+        return {"all": rows, "edited": rows[~same], "untouched": rows[same]}[wanted]
 
-    def exact(self, trials: Sequence[Sequence[Cell]]) -> Values:
-        """Each metric with each set of cells patched, by running the model."""
-        values = np.tile(self.baseline(self.plan.into), (len(trials), 1))
-        starts = {}
-        for index, cells in enumerate(trials):
-            if variant := self.variant(cells):
-                starts[index] = (min(int(patch.positions[0]) for patch in variant), min(p.layer for p in variant))
-        # Neighbours in this order share their first position and layer, below which a batch does no work.
-        order = sorted(starts, key=starts.__getitem__)
-        if not order:
-            return values
-        base = self.run(self.plan.into)
-        if self.scored:
-            scoring, variants = self._scoring(), [partial(self.variant, trials[i]) for i in order]
-            engine = self._engine_for(trials, base, scoring.start(variants[0]()), scoring)
-            columns = [self.metrics.index(metric) for metric in self.scored]
-            values[np.ix_(order, columns)] = engine.patched(base, variants, scoring).numpy()
-        for column, metric in enumerate(self.metrics):
-            if isinstance(metric, GenerationDivergence):
-                values[order, column] = self._generated([trials[i] for i in order], base)
-        return values
+    def _at(self, rows: Rows, positions: Sequence[int]) -> Rows:
+        resolved = [position + len(self.prompt.clean_tokens) * (position < 0) for position in positions]
+        return rows[np.isin(rows[:, 0], resolved) & (rows[:, 0] >= 0)]
 
-    def _scoring(self) -> Scoring:
-        reads = [self.reads[metric].contiguous() for metric in self.scored]
-        read, subject = torch.cat(reads).unique(), Subject(self.pair, self.plan.into, self.run(0))
+    @cached_property
+    def places(self) -> dict[Place, Rows]:
+        """What is patched at a time, by name. A position that was asked for from the end keeps that name.
 
-        def score(prediction: Prediction) -> Float[Tensor, "variant metric"]:
-            parts = (
-                prediction if len(own) == len(read) else prediction.at(torch.searchsorted(read, own)) for own in reads
-            )
-            scores = [metric.score(part, subject) for metric, part in zip(self.scored, parts, strict=True)]
-            return torch.stack([one.cpu().double() for one in scores], -1)
+        Before the first edit both sides hold the same values. Patching one into the other does nothing there, so those
+        rows are left out, and a place may be empty.
+        """
+        rows, spec = self._selected, self.spec
+        places: dict[Place, Rows] = {None: rows}
+        if spec.by_position:
+            positions = rows[rows[:, 0] >= 0, 0].tolist() if isinstance(spec.positions, str) else sorted(spec.positions)
+            named = self.prompt.regions() if spec.by_position == "marks" else {one: [one] for one in positions}
+            places = {name: own for name, chosen in named.items() if len(own := self._at(rows, chosen))}
+        return {name: own if spec.ablation else own[own.max(1) >= self.pair.shared] for name, own in places.items()}
 
-        return Scoring(read, self.best, len(reads), score)
+    @cached_property
+    def active(self) -> Rows:
+        """The rows of all places, in the order of the run that is patched."""
+        rows = np.concatenate([np.empty((0, 2), int), *self.places.values()])
+        return rows[np.unique(rows[:, self.spec.into], return_index=True)[1]]
 
-    def _engine_for(self, trials: Sequence[Sequence[Cell]], base: Run, start: int, scoring: Scoring) -> Engine:
-        """bfloat16 differences serve many single heads, whose effects are small, scored over many positions."""
-        positions = len(scoring.later(start))
-        forced = self.plan.precision == "bfloat16"
-        small = all(len(cells) == 1 and cells[0].component == "head" for cells in trials)
-        suits = forced or (self.plan.precision == "auto" and small and len(trials) >= 16 and positions >= 24)
-        if not suits or not all(metric.averaged for metric in self.reads):
-            return self.engine
-        engine = self.engine.near(base, start, forced, scoring)
-        self.precision = engine.precision
-        return engine
+    def source(self, hook: str, rows: Rows) -> tuple[Tensor, Int[np.ndarray, " n"]]:
+        """The tensor that a site's new values come from, and each row's place in it."""
+        into = self.spec.into
+        if self.spec.ablation is None:
+            return self.runs[1 - into].activations[hook], rows[:, 1 - into]
+        # A pooled mean has two places, position 0 and all later ones, and zero has one.
+        return self.means[hook], np.minimum(rows[:, into], len(self.means[hook]) - 1)
 
-    def _generated(self, trials: Sequence[Sequence[Cell]], base: Run) -> list[float]:
-        engine, names = self.engine, self.engine.generate_names
+    def patch(self, node: Node, rows: Rows) -> Patch:
+        return Patch(node, rows[:, self.spec.into], *self.source(node.hook, rows))
 
-        def score(batch: Sequence[Sequence[Cell]]) -> list[float]:
-            variants = [self.variant(cells) for cells in batch]
-            return self._generation_scores(engine.run([base.tokens] * len(batch), names, variants))
+    def scoring(self, side: int, known: Run) -> Scoring:
+        """How a run of one side is scored. Wherever such a run is not computed, it equals `known`."""
+        reads = [metric.reads(self.pair, side).contiguous() for metric in self.scored]
+        read, subject = torch.cat(reads).unique(), Subject(self.pair, side, self.runs[0].prediction)
 
-        size = engine.fitting(2 * engine.kept_floats(len(base.tokens) + self.plan.generate, names))
-        return [value for values in in_batches(trials, min(size, 48), score) for value in values]
-
-    def estimate(self, cells: Sequence[Cell]) -> Values:
-        """Each metric with each cell patched, to first order, from one backward pass per metric."""
-        into, scored = self.plan.into, self.scored
-
-        def losses(run: Run) -> list[Tensor]:
-            found = [self._score(metric, run, into) for metric in scored]
-            for metric, loss in zip(scored, found, strict=True):
-                if not loss.requires_grad:
+        def score(prediction: Prediction) -> Float[Tensor, "*row metric"]:
+            scores = []
+            for metric, own in zip(self.scored, reads, strict=True):
+                assert metric.score is not None
+                part = prediction if len(own) == len(read) else prediction.at(torch.searchsorted(read, own))
+                scores.append(metric.score(part, subject))
+                if prediction.output.requires_grad and not scores[-1].requires_grad:
                     raise InputError(f"The metric {metric.name!r} has no gradient: use method='exact'.")
-            return found
+            return torch.stack(scores, -1)
 
-        self.run(0)  # the reference, before gradients are switched on
-        run, gradients = self.engine.gradients(self.pair.tokens[into], self.plan.names, losses)
-        self._runs.setdefault(into, run)
-        values = np.tile(self.baseline(into), (len(cells), 1))
-        for row, cell in enumerate(cells):
-            for patch in self.variant([cell]):
-                where = patch.positions if cell.head is None else (patch.positions, cell.head)
-                step = patch.values.float() - run.activations[cell.name][where].float()
-                for metric, gradient in zip(scored, gradients, strict=True):
-                    values[row, self.metrics.index(metric)] += float((step * gradient[cell.name][where]).sum())
-        return values
+        return Scoring(read.numpy(), known.prediction, any(metric.argmax for metric in self.scored), score)
+
+
+def run_trials(engine: Engine, trials: Sequence[Trial], names: Sequence[str], perturbed: bool = True) -> None:
+    """Give the trials their unpatched runs and baselines. The perturbed side resumes the clean one at its first edit.
+
+    Without `perturbed`, that side is left to the caller, unless it is the clean one.
+    """
+    metrics, names = [metric for trial in trials for metric in trial.scored], [*names, *engine.resume_names]
+    argmax, gradient = (
+        any(one.argmax for one in metrics),
+        any(one.gradient == "not at the clean run" for one in metrics),
+    )
+    clean = engine.run([trial.pair.clean_tokens for trial in trials], names, argmax, gradient)
+    for trial, run in zip(trials, clean, strict=True):
+        trial.runs = {0: run, 1: run} if trial.pair.unchanged else {0: run}
+        for metric in trial.metrics:
+            if metric.check:
+                metric.check(Subject(trial.pair, 0, run.prediction))
+    changed = [trial for trial in trials if 1 not in trial.runs and (perturbed or not len(trial.active))]
+    rows = [Row(t.pair.perturbed_tokens, t.runs[0], min(t.pair.shared, len(t.pair.tokens[1]) - 1)) for t in changed]
+    for trial, run in zip(changed, engine.run(rows, names, argmax), strict=True):
+        trial.runs[1] = run
+    for trial in trials:
+        for side, run in trial.runs.items() if trial.scored else ():
+            scoring = trial.scoring(side, run)
+            trial.baselines[side, trial.columns] = scoring.score(
+                run.prediction.at(torch.from_numpy(scoring.read))
+            ).cpu()

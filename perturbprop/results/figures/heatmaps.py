@@ -50,22 +50,6 @@ def of_summary(summary: pd.DataFrame, value: str, metric: str, signed: bool) -> 
     return grids(frames, value, titled(style.title_of(metric), heading), style.title_of(metric), signed)
 
 
-def of_sweep(summary: pd.DataFrame, value: str) -> go.Figure:
-    """Layers by heads, by positions, or by component, whichever the sweep went over."""
-    keys, across = ["model", "perturbation", "rate", "metric"], {}
-    heads = summary["component"] == "head"
-    if summary["position"].notna().any():
-        names = summary["component"].where(~heads, "head " + summary["head"].astype(str))
-        heading, frames = style.facets(summary.assign(component=names), [*keys, "component"])
-        across = dict.fromkeys(frames, "position")
-    else:
-        heading, frames = style.facets(summary.assign(kind=np.where(heads, "by head", "by layer")), [*keys, "kind"])
-        across = {name: "head" if rows["kind"].iloc[0] == "by head" else "component" for name, rows in frames.items()}
-    return grids(
-        frames, value, titled(style.title_of(value), heading), style.title_of(value), signed=True, across=across
-    )
-
-
 def signatures(summary: pd.DataFrame) -> go.Figure:
     heading, frames = style.facets(style.in_order(summary), ["model", "rate"])
     label, across = "Share of the largest effect", dict.fromkeys(frames, "perturbation")

@@ -13,6 +13,7 @@ from plotly.graph_objects import Figure, layout
 from plotly.subplots import make_subplots
 
 from perturbprop.inputs.display import visible
+from perturbprop.metrics.table import BEHAVIOR, METRICS
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {
@@ -32,14 +33,12 @@ MARGIN = {"l": 70, "r": 30, "t": 80, "b": 60}
 GAP = 85  # pixels between rows of panels
 
 TITLES = {
-    "nll_clean": "Clean NLL (nats per token)",
-    "nll_perturbed": "Perturbed NLL (nats per token)",
-    "nll_delta": "NLL change (nats per token)",
-    "bits_per_byte_delta": "Code length change (bits per byte)",
-    "untouched_nll_delta": "Untouched NLL change (nats)",
-    "divergence": "Divergence (0 to 1)",
-    "generation_divergence": "Generation divergence (0 to 1)",
-    "kl": "KL from clean (nats)",
+    **{metric.name: metric.title for metric in METRICS.values()},
+    **{
+        f"{metric.name}_{column}": metric.title.replace(" (", f"{words} (")
+        for metric in BEHAVIOR
+        for column, words in (("clean", ", clean"), ("perturbed", ", perturbed"), ("delta", " change"))
+    },
     "cka": "CKA with clean (1 = same)",
     "cka_drop": "1 − CKA (mean of layers)",
     "cosine": "Cosine with clean (1 = same)",

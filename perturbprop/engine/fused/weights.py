@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.engine.architecture import hf_config, is_offloaded, own_weight
+from perturbprop.engine.architecture import affine, hf_config, is_offloaded
 from perturbprop.engine.kernels import Linear, gelu_tanh
 
 Map = Callable[[Tensor], Tensor]
@@ -59,13 +58,6 @@ def unsupported_structure(bridge: Any) -> str | None:
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its rotary embedding changes with the length"
     return None
-
-
-def affine(component: Any) -> tuple[Float[Tensor, "d_out d_in"], Tensor | None]:
-    """Views of a linear component's weight and bias."""
-    module = component.original_component
-    weight, bias = own_weight(module), getattr(module, "bias", None)
-    return weight.T if type(module).__name__ == "Conv1D" else weight, None if bias is None else bias.detach()
 
 
 def norm(component: Any) -> Map:

@@ -8,9 +8,8 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from perturbprop.engine.architecture import is_offloaded
+from perturbprop.engine.architecture import affine, is_offloaded
 from perturbprop.engine.kernels import product
-from perturbprop.engine.weights import affine
 
 TOP = 5
 
@@ -39,7 +38,7 @@ def _linear_part(component: Any, width: int, device: torch.device) -> Callable[[
     return lambda x: (x - x.mean(-1, keepdim=True) if centres else x) * gain
 
 
-class Circuits:
+class OVCircuits:
     """W_E W_V W_O W_U: with raw weights under `paper`, and with the norms folded in under `aligned`."""
 
     def __init__(self, bridge: Any, protocol: str) -> None:

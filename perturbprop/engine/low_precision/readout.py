@@ -1,7 +1,7 @@
 """Predictions from outputs that are near known ones, at a fraction of the unembedding's cost.
 
-A change of the output moves the normalizer by a first-order term, which is exact, and by a remainder that equals
-KL(base || new). That remainder, the movement, is small and is all that is approximated here.
+A change of the output moves the logits' logsumexp by a first-order term, which is exact, and by a remainder that equals
+KL(base || new). That remainder is small and is all that is approximated here.
 """
 
 import math
@@ -17,11 +17,11 @@ from perturbprop.engine.kernels import LOG2_E, in_int8, quantized
 from perturbprop.engine.readout import Prediction, Summary, Unembedding
 
 SAMPLED_TOKENS = 10240
-# The sample errs by up to 1% of the mean movement, so past this many nats all tokens are taken.
-SAMPLED_MOVEMENT = 0.012
-# Rounding to 8 bits errs by up to 6% of each position's movement, independently. Positions are taken in float32,
+# The sample errs by up to 1% of the mean KL, so past this many nats all tokens are taken.
+SAMPLED_KL = 0.012
+# Rounding to 8 bits errs by up to 6% of each position's KL, independently. Positions are taken in float32,
 # largest first, until the root sum of squares of the others is at most this many nats per position.
-ROUNDED_MOVEMENT = 0.0015
+ROUNDED_KL = 0.0015
 
 Outputs = Float[Tensor, "batch read d_model"]
 # Some tokens' 8-bit unembedding, in bits, and the share of the base distribution that each token stands for.
@@ -58,9 +58,9 @@ class NearReadout:
         # The floor keeps slow subnormal numbers out of the sums.
         self.mass = [part.sub_(top).mul_(LOG2_E).clamp_min_(-80).exp2_() for part in logits]
         total = torch.stack([part.sum(-1) for part in self.mass]).sum(0)[:, None]
-        self.normalizer = (top + total.log())[:, 0]
+        self.logsumexp = (top + total.log())[:, 0]
         pairs = zip(self.mass, self.readout.chunks, strict=True)
-        self.slope = torch.stack([chunk.backward(part.div_(total)) for part, chunk in pairs]).sum(0)
+        self.gradient = torch.stack([chunk.backward(part.div_(total)) for part, chunk in pairs]).sum(0)
 
     @property
     def _whole(self) -> list[Part]:
@@ -75,7 +75,7 @@ class NearReadout:
         pieces = zip(tokens.split(self.readout.width), shares.split(self.readout.width, 1), strict=True)
         return [(self.low.of(self.readout.weight[some]), share.contiguous()) for some, share in pieces]
 
-    def _movement(self, change: Outputs, rows: Any, parts: Sequence[Part]) -> Float[Tensor, "batch read"]:
+    def _kl(self, change: Outputs, rows: Any, parts: Sequence[Part]) -> Float[Tensor, "batch read"]:
         # Positions lead, so that the sums over the vocabulary are one matrix product per position.
         whole, scale = quantized((change / self.low.balance).transpose(0, 1).contiguous())
         low = whole.add_(128).to(torch.uint8)
@@ -83,15 +83,15 @@ class NearReadout:
         for unembed, mass in parts:
             shift, weights = unembed(low).mul_(scale), mass[rows][:, None]
             mean.baddbmm_(weights, shift.mT)
-            # Less one, or a sum near 1 would swallow the terms of unlikely tokens.
+            # Sum exp(x) - 1, not exp(x): in float32, a sum near 1 loses its small terms.
             total.baddbmm_(weights, shift.exp2_().sub_(1).mT)
         return (total.log1p() - mean * math.log(2))[:, 0].T
 
     def _changes(self, output: Outputs, rows: Int[Tensor, " read"]) -> tuple[Outputs, Any, Float[Tensor, "batch read"]]:
-        """The change, the rows as a slice if they are one, and the normalizer to first order."""
+        """The change, the rows as a slice if they are one, and the logsumexp to first order."""
         at: Any = slice(int(rows[0]), int(rows[-1]) + 1) if int(rows[-1] - rows[0]) == len(rows) - 1 else rows
         change = output - self.output[at]
-        return change, at, self.normalizer[at] + (change * self.slope[at]).sum(-1)
+        return change, at, self.logsumexp[at] + (change * self.gradient[at]).sum(-1)
 
     def tangent(self, output: Outputs, rows: Int[Tensor, " read"]) -> Prediction:
         """To first order, which at the known output has the true value and the true gradient."""
@@ -100,11 +100,11 @@ class NearReadout:
     def rough(self, output: Outputs, rows: Int[Tensor, " read"]) -> Prediction:
         """In 8 bits however large the change, which is good enough for ranking."""
         change, at, linear = self._changes(output, rows)
-        return Prediction(self.readout, output, lambda: Summary(linear + self._movement(change, at, self._whole)))
+        return Prediction(self.readout, output, lambda: Summary(linear + self._kl(change, at, self._whole)))
 
     def estimate(self, output: Outputs, rows: Int[Tensor, " read"]) -> Float[Tensor, "batch read"]:
-        """The movement, by the cheapest way."""
-        return self._movement(*self._changes(output, rows)[:2], self._sample or self._whole)
+        """The KL, by the cheapest way."""
+        return self._kl(*self._changes(output, rows)[:2], self._sample or self._whole)
 
     def close(self, output: Outputs, rows: Int[Tensor, " read"], estimate: Float[Tensor, "batch read"]) -> Prediction:
         """Predictions whose mean over the rows is right. The `estimate` is kept where it is small enough."""
@@ -112,15 +112,15 @@ class NearReadout:
         # A large change may lift one unlikely token, which the sample lacks. So each position counts for at least
         # what it would move a uniform distribution.
         uniform = (change * self.low.spread).square().sum(-1) / 2
-        normalizer, (sizes, order) = linear + estimate, torch.maximum(estimate, uniform).sort(1)
+        logsumexp, (sizes, order) = linear + estimate, torch.maximum(estimate, uniform).sort(1)
         # Negated, so that an overflow counts as far.
-        beyond = ~(sizes.square().cumsum(1).sqrt() <= ROUNDED_MOVEMENT * len(rows))
+        beyond = ~(sizes.square().cumsum(1).sqrt() <= ROUNDED_KL * len(rows))
         far = torch.zeros_like(beyond).scatter_(1, order, beyond)
-        if self._sample and (large := estimate.masked_fill(far, 0).mean(1) > SAMPLED_MOVEMENT).any():
-            normalizer[large] = linear[large] + self._movement(change[large], at, self._whole)
+        if self._sample and (large := estimate.masked_fill(far, 0).mean(1) > SAMPLED_KL).any():
+            logsumexp[large] = linear[large] + self._kl(change[large], at, self._whole)
         if far.any():
-            normalizer[far] = self.readout.predict(output[far]).summary.normalizer
-        return Prediction(self.readout, output, lambda: Summary(normalizer))
+            logsumexp[far] = self.readout.predict(output[far]).summary.logsumexp
+        return Prediction(self.readout, output, lambda: Summary(logsumexp))
 
 
 def representatives(
@@ -131,13 +131,14 @@ def representatives(
     A token that is likely anywhere stands for itself. The rest are a systematic sample in proportion to their
     mass, with Horvitz-Thompson weights scaled to the mass that they replace.
     """
-    importance = mass.norm(dim=0).double().clamp_min(1e-20)
+    importance = mass.norm(dim=0).cpu().double().clamp_min(1e-20)
     chance = torch.zeros_like(importance)
     for _ in range(8):  # tokens that reach certainty hand their surplus to the others
         certain = chance >= 1
         chance = (importance * (count - certain.sum()) / importance[~certain].sum()).clamp_max(1)
     tokens = (chance.cumsum(0) + 0.5).floor().diff(prepend=chance.new_zeros(1)).nonzero()[:, 0]
-    shares, drawn = mass[:, tokens] / chance[tokens].float(), chance[tokens] < 1
+    chance, tokens = chance.float().to(mass.device), tokens.to(mass.device)  # MPS has no float64
+    shares, drawn = mass[:, tokens] / chance[tokens], chance[tokens] < 1
     # The floor is for positions where the other tokens have no mass at all.
     scale = (mass @ (chance < 1).float()) / (shares @ drawn.float()).clamp_min(1e-30)
     return tokens, torch.where(drawn, shares * scale[:, None], shares)

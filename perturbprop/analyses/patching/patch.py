@@ -1,0 +1,140 @@
+"""`patch`: one node at a time or several together; exact, estimated or screened."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from perturbprop.analyses.patching.estimates import INPUT, Estimates
+from perturbprop.analyses.patching.exact import Chosen, Exact, Target
+from perturbprop.analyses.patching.screening import merge_verified, screen
+from perturbprop.analyses.patching.specification import Ablation, Direction, Specification
+from perturbprop.analyses.patching.sweep import Sweep, Work
+from perturbprop.engine.architecture import unit_counts
+from perturbprop.engine.model import PRECISIONS, ModelLike, Precision, as_model
+from perturbprop.errors import InputError, check_choice, check_count
+from perturbprop.graph.sites import Component, Method, Node
+from perturbprop.inputs.pairs import Pairs
+from perturbprop.metrics.given import MetricLike
+from perturbprop.results.patching import Patching
+
+Units = int | Sequence[int] | Sequence[tuple[int, int]]
+
+
+def patch(
+    model: ModelLike,
+    pairs: Pairs,
+    metric: MetricLike | Sequence[MetricLike] = "kl",
+    *,
+    component: Component | Sequence[Component] = "head",
+    method: Method = "exact",
+    layers: int | Sequence[int] | None = None,
+    heads: Units | None = None,
+    neurons: Units | None = None,
+    together: bool = False,
+    positions: str | int | Sequence[int] = "all",
+    by_position: bool | Literal["marks"] = False,
+    direction: Direction = "clean_to_perturbed",
+    ablation: Ablation | None = None,
+    mean_over: Pairs | None = None,
+    top: int = 20,
+    steps: int = 5,
+    generate: int = 32,
+    precision: Precision | None = None,
+    progress: bool = True,
+) -> Patching:
+    """Set each chosen node to its value in the other run, through the alignment, and score the result.
+
+    Args:
+        model: A `Model` or a `TransformerBridge`.
+        pairs: The clean and perturbed texts, which may tokenize differently.
+        metric: A metric's name, a `LogitDiff`, a function from logits [1, pos, vocab] to one number, or a list.
+        component: What is patched. `head` is one head's output, `attention` and `mlp` are a block's, and `residual`
+            is the stream after it. `pattern` needs pairs that are aligned by index.
+        method: `exact` runs every patch. `attribution` estimates all from one gradient, and `integrated` from
+            several. `screened` estimates, and then runs the largest.
+        layers: The layers to patch, by default all.
+        heads: Head numbers, taken in every chosen layer, or (layer, head) pairs. For `k` and `v` under grouped-query
+            attention, they count key/value heads.
+        neurons: Likewise, for `neuron`.
+        together: Patch the whole selection as one set.
+        positions: `all`, `edited`, `untouched`, a mark's name, or clean positions, negative from the end.
+        by_position: Patch one position at a time, or with `marks` one mark at a time.
+        direction: `clean_to_perturbed` asks what restores the perturbed run, and the other what breaks the clean one.
+        ablation: Patch in zero, the mean, or the mean at each position, and not the other run's values.
+        mean_over: The pairs to average, by default `pairs`. Their side is the one that `direction` patches into.
+        top: How many cells of each metric screening runs exactly.
+        steps: How many gradients `integrated` averages.
+        generate: The length of the continuations of `generation_divergence`.
+        precision: Overrides the model's.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        One row per pair, cell and metric. Its `summary()` has each cell's recovery, and `plot()` the heatmap.
+
+    Example:
+        >>> pp.patch(model, pairs, "kl", component=["q", "k", "v"], method="screened").plot()
+    """
+    given = dict(locals())
+    spec = Specification(**{name: given[name] for name in Specification.model_fields})
+    model = as_model(model)
+    check_choice("precision", precision or model.precision, PRECISIONS)
+    check_count("generate", generate)
+    sweep, counts = Sweep(model, pairs, metric, spec, mean_over), unit_counts(model.bridge)
+    nodes, known = spec.nodes(model.n_layers, counts), model.bridge.hook_dict
+    groups = [tuple(nodes)] if together else [(node,) for node in nodes]
+    targets: list[Target] = [tuple(node for node in group if node.hook in known) for group in groups]
+    if not any(targets):
+        raise InputError(f"{model.name} has no {nodes[0].component} in these layers: choose another component.")
+    names = list(dict.fromkeys(node.hook for target in targets for node in target))
+    labels = {**_labels(groups), "target": np.arange(len(targets))}
+
+    with model.session() as engine:
+        for name in {node.component: node.hook for target in targets for node in target}.values():
+            engine.check_writable(name)
+
+        def table(work: Work) -> pd.DataFrame:
+            outcomes, absent = sweep.outcomes(engine, work, progress), [not target for target in targets]
+            return sweep.frame(sweep.rows(engine, outcome, absent, **labels) for outcome in outcomes)
+
+        def exactly(count: int, chosen: Chosen = lambda *_: True) -> tuple[pd.DataFrame, str]:
+            exact = Exact(engine, targets, precision or model.precision, generate, chosen)
+            return table(Work("patch", exact, names, count)).assign(exact=True), exact.precision
+
+        if spec.method == "exact":
+            engine.expect_heavy_use()
+            frame, ran = exactly(len(targets))
+        else:
+            integrated = spec.estimator == "integrated"
+            estimates = Estimates(engine, targets, counts, steps if integrated else None)
+            work = Work(spec.estimator, estimates, [*names, *[INPUT.hook] * integrated], 0, spec.into > integrated)
+            frame, ran = table(work).assign(exact=False), engine.precision
+        if frame.empty:
+            raise InputError(f"No pair has an aligned position among positions={positions!r}: see pair.alignment.")
+        if spec.method == "screened":
+            roles = screen(frame, [group[0].site.screening == "exact" for group in groups], top, spec.into)
+            verified, ran = exactly(len({target for target, _ in roles}), lambda *cell: cell in roles)
+            frame = merge_verified(frame, verified, roles)
+    whole = {
+        name: "Int64" if frame[name].isna().any() else "int64" for name in ("layer", "head", "neuron") if name in frame
+    }
+    frame = frame.drop(columns="target").astype(whole | {"position": "Int64"})
+    return Patching(frame, {**sweep.describe(engine, ran), "method": method})
+
+
+def _labels(groups: Sequence[Sequence[Node]]) -> dict[str, np.ndarray]:
+    """The columns that name each group. A set of several nodes has no one layer or head."""
+
+    def label(group: Sequence[Node]) -> dict[str, Any]:
+        if len(group) > 1:
+            return {"component": "+".join(dict.fromkeys(node.component for node in group))}
+        (node,) = group
+        return {"component": node.component, "layer": node.layer, _UNIT_COLUMNS[node.site.unit]: node.unit}
+
+    named = list(map(label, groups))
+    columns = ["component", "layer", "head", *["neuron"] * any("neuron" in one for one in named)]
+    return {name: np.array([one.get(name) for one in named], dtype=object) for name in columns}
+
+
+_UNIT_COLUMNS = {"head": "head", "kv_head": "head", None: "head", "neuron": "neuron"}

@@ -1,0 +1,99 @@
+"""What a sweep patches, where, and with which values. Python, study files, flags and units' keys all use this."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from perturbprop.errors import InputError, check_index
+from perturbprop.graph.sites import SITES, Component, Method, Node
+from perturbprop.settings import SEVERAL, Count, Settings
+
+if TYPE_CHECKING:
+    from perturbprop.metrics.record import Metric
+
+Direction = Literal["clean_to_perturbed", "perturbed_to_clean"]
+Ablation = Literal["zero", "mean", "position_mean"]
+# A number stands for that head or neuron in every chosen layer, and a (layer, number) pair for one layer's.
+Units = Annotated[list[int | tuple[int, int]], *SEVERAL]
+
+
+class Specification(Settings):
+    """The arguments of `patch` that decide its numbers: see there. A new one's default must change nothing."""
+
+    # Which nodes.
+    component: Annotated[list[Component], *SEVERAL] = Field(default=["head"])
+    layers: Annotated[list[int], *SEVERAL] | None = None
+    heads: Units | None = None
+    neurons: Units | None = None
+    together: bool = False
+    # At which positions.
+    positions: str | Annotated[list[int], *SEVERAL] = "all"
+    by_position: bool | Literal["marks"] = False
+    # With which values.
+    direction: Direction = "clean_to_perturbed"
+    ablation: Ablation | None = None
+    # How the result is found.
+    method: Method = "exact"
+    top: Count = 20
+    steps: Count = 5
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        sites = [SITES[component] for component in self.component]
+        for key, units in (("heads", {"head", "kv_head"}), ("neurons", {"neuron"})):
+            if getattr(self, key) is not None and not units & {site.unit for site in sites}:
+                raise InputError(f"{key}= selects among {key}: use it with component={key[:-1]!r}.")
+        if self.ablation and any(site.spans_keys for site in sites):
+            raise InputError("An ablated attention pattern is no distribution: ablate component='head' instead.")
+        if self.ablation and self.method == "integrated":
+            raise InputError("'integrated' goes from one input to the other, and an ablation has none: use 'exact'.")
+        if self.together and self.method == "screened":
+            raise InputError("together=True makes one patch, which leaves nothing to screen: use method='exact'.")
+        return self
+
+    @property
+    def into(self) -> int:
+        """The side that is run with patches: 1 for perturbed, 0 for clean."""
+        return int(self.direction == "clean_to_perturbed")
+
+    @property
+    def estimator(self) -> Method:
+        """How cells are first judged, which under screening depends on the sites."""
+        if self.method != "screened":
+            return self.method
+        wanted = {SITES[component].screening for component in self.component}
+        return "integrated" if "integrated" in wanted and not self.ablation else "attribution"
+
+    def check_metrics(self, metrics: Iterable["Metric"]) -> None:
+        """Every method but `exact` needs each metric's gradient."""
+        for metric in metrics if self.method != "exact" else ():
+            flat = metric.gradient == "not at the clean run" and self.estimator == "attribution" and not self.into
+            if flat or metric.gradient == "nowhere":
+                reason = (
+                    "is at its minimum on the clean run, so its gradient there is zero" if flat else "has no gradient"
+                )
+                raise InputError(
+                    f"The metric {metric.name!r} {reason}: use the method 'exact', or the metric 'clean_nll'."
+                )
+
+    def nodes(self, n_layers: int, counts: Mapping[str, int]) -> list[Node]:
+        """The chosen nodes of a model. `counts` has how many of each `Site.unit` a layer has."""
+        layers = sorted(self.layers or range(n_layers))
+        for layer in layers:
+            check_index("layer", layer, n_layers)
+        nodes = []
+        for site in (SITES[component] for component in self.component):
+            if site.unit is None:
+                nodes += [Node(site.name, layer) for layer in ([0] if site.first_layer_only else layers)]
+                continue
+            chosen: set[tuple[int, int]] = set()
+            for unit in (self.neurons if site.unit == "neuron" else self.heads) or range(counts[site.unit]):
+                own = [unit] if isinstance(unit, tuple) else [(layer, unit) for layer in layers]
+                check_index("layer", own[0][0], n_layers)
+                check_index(site.unit.replace("kv_", "key/value "), own[0][1], counts[site.unit])
+                chosen.update(own)
+            nodes += [Node(site.name, *place) for place in sorted(chosen) if place[0] in layers]
+        if not nodes:
+            raise InputError("The selection is empty: give at least one component, layer and head.")
+        return nodes

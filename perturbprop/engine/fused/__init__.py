@@ -1,0 +1,1 @@
+"""The fused engine: one layer loop over the weights of four families."""

@@ -1,0 +1,1 @@
+"""The hooks engine: the TransformerLens bridge itself, for every architecture."""

@@ -1,0 +1,83 @@
+"""Checking on a few tokens that a faster way to run a model gives the bridge's own logits."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from perturbprop.engine.architecture import all_modules, hf_config, is_offloaded
+from perturbprop.engine.base import Engine
+from perturbprop.engine.batch import Batch, Row
+from perturbprop.engine.fused.engine import FusedEngine
+from perturbprop.engine.fused.weights import unsupported_structure
+from perturbprop.engine.hooks.engine import HooksEngine, Shortcuts
+
+
+class Verdicts:
+    """What holds for one structure of a model. It does not refer to the bridge, which it would keep alive."""
+
+    def __init__(self, structure: int) -> None:
+        self.structure, self.found = structure, dict[str, Any]()
+
+
+_VERDICTS: WeakKeyDictionary[Any, Verdicts] = WeakKeyDictionary()
+
+
+class Probe:
+    """A model without a user's hooks. It is examined once, and again whenever its structure changes."""
+
+    def __init__(self, bridge: Any, context: int, budget: int) -> None:
+        self.bridge, self.arguments = bridge, (bridge, context, budget)
+        modules = [(id(module), id(vars(module).get("forward"))) for module in all_modules(bridge)]
+        weights = [(weight.device, weight.dtype) for weight in bridge.original_model.parameters()]
+        structure = hash((*modules, *weights, bridge.compatibility_mode))
+        if bridge not in _VERDICTS or _VERDICTS[bridge].structure != structure:
+            _VERDICTS[bridge] = Verdicts(structure)
+
+    def _once(self, name: str, find: Callable[[], Any]) -> Any:
+        found = _VERDICTS[self.bridge].found
+        if name not in found:
+            found[name] = find()
+        return found[name]
+
+    @property
+    def fused_obstacle(self) -> str | None:
+        """Why the fused engine would not give the bridge's answers, or None."""
+
+        def find() -> str | None:
+            known = unsupported_structure(self.bridge)
+            return known or (None if self._agrees(FusedEngine) else "its logits differ from the bridge's")
+
+        return self._once("fused", find)
+
+    @property
+    def shortcuts(self) -> Shortcuts:
+        def find() -> Shortcuts:
+            if is_offloaded(self.bridge) or len({w.device for w in self.bridge.original_model.parameters()}) > 1:
+                return Shortcuts()
+            unembeds = self._agrees(HooksEngine, Shortcuts(unembeds=True))
+            options = [Shortcuts(unembeds, True, tuples) for tuples in (False, True) if hf_config(self.bridge)]
+            return next((one for one in options if self._agrees(HooksEngine, one)), Shortcuts(unembeds))
+
+        return self._once("hooks", find)
+
+    def _agrees(self, kind: Callable[..., Engine], *options: Any) -> bool:
+        """Whether whole runs, and one ragged batch that resumes them at the last block, give the bridge's logits."""
+        try:
+            engine = kind(*self.arguments, *options)
+            first = torch.linspace(1, min(engine.d_vocab - 1, 5000), min(engine.context - 4, 12)).long()
+            runs = engine.run([first, first.flip(0)[:-3]], engine.resume_names)
+            ours = [run.prediction.logits() for run in runs]
+            theirs = [self.bridge(run.tokens[None].to(engine.device))[0].float() for run in runs]
+            for stage in (None, 2 * engine.n_layers - 2) if engine.resume_names else ():
+                rows = [Row(run.tokens, run, start, stage) for run, start in zip(runs, (5, 1), strict=True)]
+                output = engine.forward(Batch.of(rows, engine.device), {}).float()
+                ours += [engine.readout.logits(own[: row.length]) for own, row in zip(output, rows, strict=True)]
+                theirs += [theirs[0][5:], theirs[1][1:]]
+            found, expected = torch.cat(ours), torch.cat(theirs)
+            # Rounding grows with the logits, which reach 1,000 in Pythia.
+            allowed = (2e-4 if engine.dtype == torch.float32 else 5e-2) * expected.abs().max()
+            return bool((found - expected).abs().max() <= allowed)
+        except Exception:  # a model that is run in a way that it does not support can fail in any way
+            return False

@@ -1,0 +1,1 @@
+"""Sites, nodes and edges as plain values. Nothing here needs a model."""

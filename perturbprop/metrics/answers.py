@@ -1,0 +1,114 @@
+"""Metrics of an answer: its log-probability, and its logit difference from a wrong one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from perturbprop.engine.base import Engine
+from perturbprop.engine.batch import Row
+from perturbprop.engine.readout import Prediction
+from perturbprop.errors import InputError, as_list
+from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pairs import Pairs
+from perturbprop.metrics.record import Metric, Scores, Subject, Term, last
+
+# An answer is refused if a space before it makes it this many times as likely. On GPT-2, Pythia-70m and SmolLM2, the
+# odds were 60 or more for words that lacked their space, and at most 27 for endings such as the "s" of "walks".
+SPACED_ODDS = 50
+
+
+@dataclass(frozen=True)
+class LogitDiff:
+    """The correct answer's logit minus the incorrect one's, at each side's own last position.
+
+    If either is several tokens, it is the difference of their summed log-probabilities.
+
+    Args:
+        correct: One answer for each sample, or one for all. An answer is a token id, or the text after the prompt.
+        incorrect: Likewise.
+
+    Example:
+        >>> pp.patch(model, pairs, pp.LogitDiff(" Mary", " John"))
+    """
+
+    correct: Any
+    incorrect: Any
+
+    def metric(self, pairs: Pairs) -> Metric:
+        samples, columns = pairs.samples, []
+        for answers in map(as_list, (self.correct, self.incorrect)):
+            if len(answers) not in (1, len(samples)):
+                raise InputError(f"LogitDiff has {len(answers)} answers for {len(samples)} samples: give one each.")
+            columns.append(dict(zip(samples, answers * (len(samples) // len(answers)), strict=True)))
+        terms = {pair.sample: _difference(pair, *(column[pair.sample] for column in columns)) for pair in pairs}
+        return Metric("logit_diff", "Logit difference (logits)", terms=lambda pair, _: terms[pair.sample])
+
+
+def answer_logprob_terms(pair: Pair, engine: Engine) -> list[Term]:
+    return [_logprob(1, pair, pair.correct)]
+
+
+def own_logit_diff_terms(pair: Pair, engine: Engine) -> list[Term]:
+    """From the pair's own answers. With choices, the wrong one is the perturbed run's likeliest wrong choice."""
+    if pair.incorrect is not None:
+        return _difference(pair, pair.correct, pair.incorrect)
+    wrong = [choice for choice in pair.choices if choice != pair.correct]
+    if not wrong:
+        raise InputError(f"Pair {pair.sample} has no wrong answer for 'logit_diff': use 'answer_logprob'.")
+    answers, prompt = [torch.tensor(_ids(pair, choice)) for choice in wrong], pair.perturbed_tokens
+    rows = [Row(torch.cat([prompt, ids[:-1]]), read=len(prompt) - 1 + np.arange(len(ids))) for ids in answers]
+    outputs = zip(engine.read(rows), answers, strict=True)
+    surprisals = torch.stack([engine.readout.predict(output).surprisal(ids).sum() for output, ids in outputs])
+    return _difference(pair, pair.correct, wrong[int(surprisals.argmin())])
+
+
+def _ids(pair: Pair, answer: Any) -> list[int]:
+    size = pair.vocabulary.size
+    if not isinstance(answer, str) and not (isinstance(answer, Integral) and 0 <= int(answer) < size):
+        raise InputError(f"The answer {answer!r} is neither a string nor a token id below {size}.")
+    if not (ids := pair.answer_ids(answer if isinstance(answer, str) else int(answer))):
+        raise InputError(f"An answer of pair {pair.sample} is empty: give the text that follows the prompt.")
+    return ids
+
+
+def _difference(pair: Pair, correct: Any, incorrect: Any) -> list[Term]:
+    ids = _ids(pair, correct) + _ids(pair, incorrect)
+    if len(ids) > 2:
+        return [_logprob(1, pair, correct), _logprob(-1, pair, incorrect)]
+
+    def score(prediction: Prediction, _: Subject) -> Scores:
+        # The logsumexp cancels, so that no pass over the vocabulary is needed.
+        return (prediction.logit(torch.tensor(ids[:1])) - prediction.logit(torch.tensor(ids[1:])))[..., 0]
+
+    check = partial(_check_spaces, pair, [correct, incorrect])
+    return [Term(1, Metric("logit_diff", "", score, last(1), check=check, reads_end=True))]
+
+
+def _logprob(weight: float, pair: Pair, answer: Any) -> Term:
+    """Nothing is predicted from an answer's last token, so that one is not appended."""
+    ids = _ids(pair, answer)
+
+    def score(prediction: Prediction, _: Subject) -> Scores:
+        return -prediction.surprisal(torch.tensor(ids)).sum(-1)
+
+    check = partial(_check_spaces, pair, [answer])
+    return Term(weight, Metric("answer_logprob", "", score, last(len(ids)), check=check, reads_end=True), (*ids[:-1],))
+
+
+def _check_spaces(prompt: Pair, answers: Sequence[Any], subject: Subject) -> None:
+    text, end = prompt.clean_text, len(prompt.clean_tokens)
+    for answer in answers:
+        first = prompt.answer_ids(answer)[0] if isinstance(answer, str) and not text[-1:].isspace() else None
+        if first is not None and answer[0].isalnum() and prompt.vocabulary.token_bytes(first)[:1] != b" ":
+            tokens = torch.tensor([prompt.vocabulary.encode_after(text, f" {answer}")[0], first])
+            spaced, bare = subject.clean.at(torch.tensor([end - 1] * 2)).logit(tokens)
+            if (odds := float((spaced - bare).exp())) > SPACED_ODDS:
+                raise InputError(
+                    f"The answer {answer!r} lacks its space: after {text[-30:]!r}, the model finds {' ' + answer!r} "
+                    f"{odds:,.0f} times as likely. Add the space, or give the token id {first}."
+                )

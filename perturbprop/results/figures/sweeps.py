@@ -1,0 +1,69 @@
+"""The figure of a patching sweep, whose form follows what the sweep went over."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from perturbprop.graph.sites import SITES
+from perturbprop.results.figures import heatmaps, style
+from perturbprop.results.figures.style import plain, titled
+
+_KEYS = ["model", "perturbation", "rate", "metric"]
+_NEURONS = 30  # a layer has too many to draw each, so the strongest are
+
+
+def of_sweep(summary: pd.DataFrame, value: str, info: Mapping[str, Any]) -> go.Figure:
+    """Layers by heads, by positions or by component. A set that was patched together, and neurons, get bars."""
+    topic, label = _topic(value, info), style.title_of(value)
+    if value == "change":
+        metrics = summary["metric"].unique()
+        label = f"Change in {style.title_of(metrics[0])}" if len(metrics) == 1 else "Change (each metric's units)"
+    if summary["layer"].isna().any() or "neuron" in summary:
+        return _bars(summary, value, topic, label)
+    heads = summary["head"].notna()
+    place = "mark" if "mark" in summary else "position"
+    if summary[place].notna().any():
+        names = summary["component"].where(~heads, summary["component"] + " " + summary["head"].astype(str))
+        heading, frames = style.facets(summary.assign(component=names), [*_KEYS, "component"])
+        across = dict.fromkeys(frames, place)
+    else:
+        kinds = np.where(heads, summary["component"].map(lambda name: SITES[name].title), "whole layers")
+        heading, frames = style.facets(summary.assign(kind=kinds), [*_KEYS, "kind"])
+        across = {name: "head" if rows["head"].notna().all() else "component" for name, rows in frames.items()}
+    return heatmaps.grids(frames, value, titled(topic, heading), label, signed=True, across=across)
+
+
+def _topic(value: str, info: Mapping[str, Any]) -> str:
+    if info.get("ablation"):
+        return f"{info['ablation'].replace('_', ' ').capitalize()} ablation"
+    if info.get("receivers"):
+        return f"Paths into {plain(', '.join(info['receivers']))}"
+    return style.title_of(value)
+
+
+def _bars(summary: pd.DataFrame, value: str, topic: str, label: str) -> go.Figure:
+    heading, frames = style.facets(summary, _KEYS)
+    figure, places = style.panels(list(frames), titled(topic, heading), columns=2, height=280)
+    for rows, place in zip(frames.values(), places, strict=True):
+        if len(rows) > _NEURONS and "neuron" in rows:
+            rows = rows.sort_values(value, key=abs, ascending=False).head(_NEURONS)
+        y = rows[value].to_numpy(float)
+        figure.add_bar(
+            x=[plain(_name(row)) for row in rows.to_dict("records")],
+            y=y,
+            error_y={"array": rows["ci_high"] - y, "arrayminus": y - rows["ci_low"], "thickness": 1.2},
+            marker_color=style.colour_of(rows["perturbation"].iloc[0]),
+            hovertemplate="%{x}: %{y:.3g}<extra></extra>",
+            **place,
+        )
+    figure.update_yaxes(title_text=label, col=1)
+    return figure.update_xaxes(type="category").update_layout(showlegend=False, bargap=0.4)
+
+
+def _name(row: Mapping[str, Any]) -> str:
+    numbers = ".".join(str(int(row[key])) for key in ("layer", "head", "neuron") if pd.notna(row.get(key)))
+    place = [f"at {row[key]}" for key in ("position", "mark") if pd.notna(row.get(key))]
+    return " ".join([row["component"], numbers or "set", *place])
