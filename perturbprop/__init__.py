@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from perturbprop.analyses.heads import head_scores
     from perturbprop.analyses.patching.causal import causal_test
     from perturbprop.analyses.patching.patch import patch
-    from perturbprop.metrics.answers import LogitDiff
     from perturbprop.engine.loading import load_model
     from perturbprop.engine.model import Model
     from perturbprop.errors import InputError
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from perturbprop.inputs.perturbations import perturb
     from perturbprop.inputs.tasks import Task, load_task
     from perturbprop.inputs.texts import load_pairs, load_texts
+    from perturbprop.metrics.answers import LogitDiff
     from perturbprop.notebook.explorer import explore
     from perturbprop.notebook.inspector import inspect_head
     from perturbprop.results.figures.heatmaps import plot_heads

@@ -4,14 +4,14 @@ import pandas as pd
 from arguments import passages_and_output
 
 import perturbprop as pp
-from perturbprop.inputs.edits import PERTURBATIONS
+from perturbprop.inputs.kinds import PAPER_PERTURBATIONS
 from perturbprop.results.files import save_table
 from perturbprop.results.patching import CausalTest
 
 texts, out = passages_and_output(__doc__, 16, "outputs/copying-heads")
 model = pp.load_model("gpt2")
 scores, frames = pp.head_scores(model, texts), []
-for kind in PERTURBATIONS:
+for kind in PAPER_PERTURBATIONS:
     path = out / f"{kind}-{len(texts)}.parquet"
     if not path.exists():
         pairs = pp.perturb(model, texts, kind, 0.3, max_tokens=64)

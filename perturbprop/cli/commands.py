@@ -12,6 +12,7 @@ from perturbprop.cli import options as o
 from perturbprop.cli.options import flag
 from perturbprop.cli.terminal import say, show_table
 from perturbprop.errors import InputError
+from perturbprop.graph.sites import SITES
 
 if TYPE_CHECKING:
     from perturbprop.study.api import Study
@@ -145,18 +146,32 @@ def patch(
     rates: o.Rates = None,
     metrics: o.Metrics = None,
     method: o.Method = None,
-    component: Annotated[list[str] | None, flag("head (the default), attention, mlp or residual; repeatable.")] = None,
+    component: Annotated[list[str] | None, flag(f"{', '.join(SITES)}; repeatable. Default: head.")] = None,
     layer: Annotated[list[int] | None, flag("Only this layer; repeatable.", metavar="N")] = None,
     head: Annotated[
         list[str] | None, flag("Only this head, as 5 or as 9.5 for one layer's; repeatable.", metavar="HEAD")
     ] = None,
+    neuron: Annotated[list[str] | None, flag("Only this neuron, written like a head; repeatable.", metavar="N")] = None,
+    together: Annotated[bool, Option("--together", help="Patch the whole selection as one set.")] = False,
+    receivers: Annotated[
+        list[str] | None,
+        flag("Patch only the paths into this, such as 'a9.h6<q>' or logits; repeatable.", "--receiver"),
+    ] = None,
     positions: Annotated[
-        str | None, flag("all (the default), edited, untouched, or clean positions such as 3,4,-1.", metavar="WHICH")
+        str | None,
+        flag(
+            "all (the default), edited, untouched, next, later, last, or clean positions such as 3,4,-1.",
+            metavar="WHICH",
+        ),
     ] = None,
     by_position: Annotated[bool, Option("--by-position", help="Patch one position at a time.")] = False,
+    by_role: Annotated[
+        bool, Option("--by-role", help="Patch the edited, next, later and last tokens in turn.")
+    ] = False,
     direction: Annotated[str | None, flag("clean_to_perturbed (the default) or perturbed_to_clean.")] = None,
-    ablation: Annotated[str | None, flag("Patch in zero or the mean, not the other run's values.")] = None,
+    ablation: Annotated[str | None, flag("Patch in zero, mean or position_mean, not the other run's values.")] = None,
     top: Annotated[int | None, flag("How many cells screening patches exactly. Default: 20.", metavar="N")] = None,
+    steps: o.Steps = None,
     out: o.Folder = Path("outputs/patch"),
     protocol: o.Protocol = None,
     seeds: o.Seeds = None,
@@ -175,18 +190,16 @@ def patch(
 ) -> int:
     """Run a patching sweep, by default on token noise."""
     flags = dict(locals())
-    sweep = _given(
-        metrics=metrics,
-        method=method,
-        component=component,
-        layers=layer,
-        heads=[one.split(".") if "." in one else one for one in head or ()],
-        positions=positions if positions is None or positions.isalpha() else positions.split(","),
-        by_position=by_position,
-        direction=direction,
-        ablation=ablation,
-        top=top,
-    )
+    from perturbprop.analyses.patching.specification import Specification
+
+    parsed = {
+        "layers": layer,
+        "heads": [one.split(".") if "." in one else one for one in head or ()],
+        "neurons": [one.split(".") if "." in one else one for one in neuron or ()],
+        "positions": positions if positions is None or positions.isalpha() else positions.split(","),
+        "by_position": "marks" if by_role else by_position,
+    }
+    sweep = _given(metrics=metrics, **{name: (flags | parsed)[name] for name in Specification.model_fields})
     defaults = {} if pairs else {"perturbations": "token"}
     study = pp.Study(**defaults | _settings(flags), analyses="patching", patching=sweep)
     return _execute([study], flags, out, _show_sweep)

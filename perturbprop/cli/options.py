@@ -28,7 +28,13 @@ Correct = Annotated[str | None, flag("The pairs' column of correct answers.")]
 Incorrect = Annotated[str | None, flag("The pairs' column of incorrect answers.")]
 N = Annotated[int | None, flag("Use a seeded sample of this many passages. Default: all.", "--n", metavar="N")]
 Column = Annotated[str | None, flag("The column that holds the passages.")]
-Kinds = Annotated[list[str] | None, flag("char, typo, token, shuffle, word or synonym; repeatable.", "--perturbation")]
+Kinds = Annotated[
+    list[str] | None,
+    flag(
+        "char, typo, token, shuffle, word, synonym, delete, insert, swap, case, space, homoglyph or split; repeatable.",
+        "--perturbation",
+    ),
+]
 Rates = Annotated[
     list[float] | None, flag("A fraction from 0 to 1; repeatable. Default: 0.3.", "--rate", metavar="RATE")
 ]
@@ -42,11 +48,12 @@ Metrics = Annotated[
     list[str] | None,
     flag(
         "Patching metric: kl (the default), nll, clean_nll, divergence, "
-        "generation_divergence or logit_diff; repeatable.",
+        "generation_divergence, logit_diff or answer_logprob; repeatable.",
         "--metric",
     ),
 ]
-Method = Annotated[str | None, flag("Patching method: exact (the default), attribution or screened.")]
+Method = Annotated[str | None, flag("Patching method: exact (the default), attribution, integrated or screened.")]
+Steps = Annotated[int | None, flag("How many gradients 'integrated' averages. Default: 5.", metavar="N")]
 Generate = Annotated[int | None, flag("Tokens of greedy continuation; 0 skips them. Default: 32.", metavar="N")]
 Folder = Annotated[Path, Option(help="The study's folder. Running again resumes.", metavar="DIR")]
 TableFile = Annotated[Path | None, flag("Save as .csv, .parquet or .jsonl.", metavar="FILE")]

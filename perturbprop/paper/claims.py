@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from perturbprop.inputs.edits import PERTURBATIONS
+from perturbprop.inputs.kinds import PAPER_PERTURBATIONS
 from perturbprop.results.conclusions import ATTACK, CONTROL
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import describe, matching
@@ -137,11 +137,11 @@ def _geometry(gpt2: Evidence) -> Iterator[dict[str, Any]]:
         return gpt2.values("dimension", "id_delta", early, perturbation=kind, rate=0.5)
 
     def others(*kinds: str) -> list[str]:
-        return [kind for kind in PERTURBATIONS if kind not in kinds]
+        return [kind for kind in PAPER_PERTURBATIONS if kind not in kinds]
 
     falls = {
         f"{k} {a:.0%} over {b:.0%}": Estimate.of(cka(k, a) - cka(k, b))
-        for k in PERTURBATIONS
+        for k in PAPER_PERTURBATIONS
         for a, b in pairwise(RATES)
     }
     yield order("CKA falls as the rate rises", falls)
@@ -163,7 +163,7 @@ def _geometry(gpt2: Evidence) -> Iterator[dict[str, Any]]:
 
 
 def _heads(gpt2: Evidence) -> Iterator[dict[str, Any]]:
-    induction = sorted(gpt2.correlation("induction", "entropy_delta", kind) for kind in PERTURBATIONS)
+    induction = sorted(gpt2.correlation("induction", "entropy_delta", kind) for kind in PAPER_PERTURBATIONS)
     yield figure("Induction against entropy delta, weakest", -0.27, induction[-1], True)
     yield figure("Induction against entropy delta, strongest", -0.609, induction[0], True)
     yield figure(
@@ -183,7 +183,7 @@ def _heads(gpt2: Evidence) -> Iterator[dict[str, Any]]:
                 gpt2.correlation("copying", f"{metric}_recovery", kind),
                 True,
             )
-    copying = {kind: gpt2.correlation("copying", "entropy_delta", kind) for kind in PERTURBATIONS}
+    copying = {kind: gpt2.correlation("copying", "entropy_delta", kind) for kind in PAPER_PERTURBATIONS}
     weak = {kind: found.moved(-np.sign(found.ours), WEAK) for kind, found in copying.items()}
     yield order(f"Copying is weakly related to entropy delta ({WEAK} - |rho|)", weak)
     strong = {
@@ -227,7 +227,7 @@ def _across_models(study: StudyTables, models: Mapping[str, Evidence]) -> Iterat
         return Estimate.of(qwen - gpt2)
 
     yield figure("Clean NLL, GPT-2 family minus Qwen family", 0.592, difference("behavior", "nll_clean").moved(-1))
-    for claim, kinds, sign in (("Qwen's", PERTURBATIONS[:2], 1), ("GPT-2's", PERTURBATIONS[2:], -1)):
+    for claim, kinds, sign in (("Qwen's", PAPER_PERTURBATIONS[:2], 1), ("GPT-2's", PAPER_PERTURBATIONS[2:], -1)):
         margins = {kind: difference("dimension", "id_delta", True, perturbation=kind).moved(sign) for kind in kinds}
         yield order(f"{claim} early dimension rises more under {', '.join(kinds)}", margins)
     yield order("Signatures are only partly kept across models", _kept_and_reversed(study))
@@ -243,7 +243,7 @@ def _kept_and_reversed(study: StudyTables) -> dict[str, Estimate]:
 
     Both are chosen from many, so their intervals flatter them.
     """
-    rows = matching(study.disruption.frame, {"rate": 0.3, "perturbation": PERTURBATIONS})
+    rows = matching(study.disruption.frame, {"rate": 0.3, "perturbation": PAPER_PERTURBATIONS})
     rows = rows[rows["metric"] != "dimension_shift"]
     if rows["model"].nunique() < 2:
         return {}

@@ -7,6 +7,7 @@ import pandas as pd
 
 from perturbprop.results.conclusions import ATTACK, CONTROL
 from perturbprop.results.figures.style import name_of
+from perturbprop.results.figures.sweeps import cell_name
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import largest_first, split
 
@@ -90,25 +91,27 @@ def _heads(study: StudyTables) -> Iterator[tuple[str, str]]:
 
 def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
     for labels, rows in split(study.patching.summary(), ["model", "metric"]) if study.has("patching") else ():
+        counted = "passages" if study.patching.frame["seed"].nunique() > 1 else "pairs"
+        if "change" in rows and rows["change"].notna().any():
+            top = largest_first(rows, "change").iloc[0]
+            change = {"mean": top["change"], "ci_low": top["change_low"], "ci_high": top["change_high"]}
+            text = (
+                f"Ablating {cell_name(top)} changes {labels['metric']} by {_interval(change)}, under {_condition(top)}"
+            )
+            yield labels["model"], f"{text}, from {top['n']} {counted}. No other cell's mean change is larger."
+            continue
         if rows["recovery"].isna().all():
             # A cell with no pairs, such as a head of a layer without attention, has a reason that is only its own.
             reason = rows.loc[rows["n"].idxmax(), "reason"]
             yield labels["model"], f"No {labels['metric']} recovery can be given: {reason}."
             continue
         top = rows.loc[rows["recovery"].idxmax()]
-        cell = (
-            f"head {top['layer']}.{top['head']}"
-            if top["component"] == "head"
-            else f"layer {top['layer']}'s {top['component']}"
-        )
-        cell += "" if pd.isna(top["position"]) else f" at position {top['position']}"
         options = study.manifest["settings"]["patching"]
-        action = "Ablating" if options["ablation"] else "Patching"
+        paths = f"'s paths into {', '.join(options['receivers'])}" if options.get("receivers") else ""
         verb = "closes" if options["direction"] == "clean_to_perturbed" else "opens"
-        counted = "passages" if study.patching.frame["seed"].nunique() > 1 else "pairs"
         text = (
-            f"{action} {cell} {verb} the largest share of the {labels['metric']} gap, under {_condition(top)}: "
-            f"{_interval(top, 'recovery', '.1%')}, {'exact' if top['exact'] else 'estimated'}, "
+            f"Patching {cell_name(top)}{paths} {verb} the largest share of the {labels['metric']} gap, "
+            f"under {_condition(top)}: {_interval(top, 'recovery', '.1%')}, {'exact' if top['exact'] else 'estimated'}, "
             f"from {top['n']} {counted}."
         )
         yield labels["model"], text

@@ -105,10 +105,14 @@ def _patching(study: StudyTables) -> Iterator[Item]:
     if not study.has("patching"):
         return
     for table in _each_model(study.patching):
-        passages = table.frame["sample"].nunique()
+        passages, shown = (
+            table.frame["sample"].nunique(),
+            "The share of the clean-to-perturbed gap that one patch accounts for",
+        )
+        if table.info.get("ablation"):
+            shown = "How far one ablation moves the metric, in the metric's own units"
         yield _figure(
-            "The share of the clean-to-perturbed gap that one patch accounts for, over "
-            f"{passages} passages. Grey cells have none.",
+            f"{shown}, over {passages} passages. Grey cells have no value.",
             table.plot(),
         )
     yield _table("The largest effects.", study.patching.highlights().head(10))

@@ -47,7 +47,9 @@ class StudyTables(Comparison):
 
     @property
     def patching(self) -> Patching:
-        return self._table(Patching, "patching")
+        sweep = self.manifest["settings"].get("patching", {})
+        table = self._table(Patching, "patching")
+        return Patching(table.frame, {**table.info, **{key: sweep.get(key) for key in ("ablation", "receivers")}})
 
     @property
     def propagation_map(self) -> PropagationMap:
@@ -68,7 +70,11 @@ class StudyTables(Comparison):
             return []
         tables = [self.attention] if self.has("attention") else []
         patching = self.manifest["settings"].get("patching", {})
-        if self.has("patching") and "head" in patching["component"] and not patching["by_position"]:
+        if (
+            self.has("patching")
+            and "head" in patching["component"]
+            and not any(map(patching.get, ("by_position", "together")))
+        ):
             tables.append(self.patching)  # type: ignore[arg-type]
         scored = set(self.frames["head_scores"]["model"])
         return [table.select(model=list(scored)) for table in tables if scored & set(table.frame["model"].unique())]

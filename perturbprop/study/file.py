@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from perturbprop.errors import InputError
-from perturbprop.study.settings import as_list
+from perturbprop.errors import InputError, as_list
 
 
 def read_study_file(file: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from perturbprop.engine.architecture import hf_config, input_device, stop_tokens
-from perturbprop.engine.hooks import all_modules, has_user_hooks
+from perturbprop.engine.architecture import all_modules, has_user_hooks, hf_config, input_device, stop_tokens
 from perturbprop.engine.model import Model
 from perturbprop.inputs.vocabulary import Tokenization
 from perturbprop.study.fingerprint import Fingerprint, digest

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from perturbprop.errors import InputError, check_choice
+from perturbprop.inputs.kinds import PERTURBATIONS
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.inputs.texts import load_pairs, load_texts
+from perturbprop.metrics.table import BEHAVIOR, METRICS
+from perturbprop.settings import Settings
 from perturbprop.study.fingerprint import Fingerprint, digest
 from perturbprop.study.kinds import ANALYSES, KINDS
-from perturbprop.study.settings import PAIR_COLUMNS, Settings, StudySettings, name_of
+from perturbprop.study.settings import PAIR_COLUMNS, StudySettings, name_of
 from perturbprop.study.sources import sources
 from perturbprop.study.units import Columns, Request, Series, Tables, Task, Unit
 
@@ -100,6 +103,10 @@ class Plan:
                 # Options at their default are left out, so that a release with a new option keeps every key.
                 value = {name: option for name, option in value.items() if option != DEFAULTS.value_of(key)[name]}
             basis[f"setting {key}"] = digest(value)
+        metrics = BEHAVIOR if kind.name == "behavior" else [METRICS.get(str(request.variant))]
+        basis |= {f"metric {metric.name}": metric.version for metric in metrics if metric}
+        if perturbation := PERTURBATIONS.get(str(request.condition.perturbation)):
+            basis[f"perturbation {perturbation.name}"] = perturbation.version
         for label in (f"perturbation {request.condition.perturbation}", f"metric {request.variant}"):
             if label in self.fingerprints:
                 basis[label] = self.fingerprints[label].digest

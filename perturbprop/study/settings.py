@@ -5,31 +5,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from perturbprop.analyses.patching.methods import check_method
-from perturbprop.errors import InputError, check_choice, check_rate
-from perturbprop.inputs.edits import PERTURBATIONS
+from perturbprop.analyses.patching.specification import Specification
+from perturbprop.errors import InputError, as_list, check_choice, check_rate
+from perturbprop.inputs.kinds import PAPER_PERTURBATIONS, PERTURBATIONS
+from perturbprop.settings import SEVERAL, Count, Index, Settings, distinct
 
 DEFAULT_ANALYSES = ("behavior", "geometry", "attention", "patching")
-METRICS = ("kl", "nll", "clean_nll", "divergence", "generation_divergence", "logit_diff")
 PAIR_COLUMNS = ("clean", "perturbed", "correct", "incorrect")
 
 
 def name_of(choice: Any) -> str:
     """What the tables call a perturbation or metric, which is a built-in's name or the user's function."""
     return choice if isinstance(choice, str) else choice.__name__
-
-
-def as_list(value: Any) -> list[Any]:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return list(value) if isinstance(value, list | tuple | range) else [value]
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    if not values:
-        raise InputError("A list of the study's settings is empty: give at least one value.")
-    return list(dict.fromkeys(values))
 
 
 def _rate(value: Any) -> Any:
@@ -65,31 +54,9 @@ def _check_choices(what: str, choices: Sequence[Any], built_in: Collection[str],
             check_choice(what, choice, [*built_in, *functions])
 
 
-_SEVERAL = BeforeValidator(as_list), AfterValidator(_distinct)
-Count = Annotated[int, Field(ge=1)]
-Index = Annotated[int, Field(ge=0)]
-Rates = Annotated[list[Annotated[float, BeforeValidator(_rate)]], *_SEVERAL]
+Rates = Annotated[list[Annotated[float, BeforeValidator(_rate)]], *SEVERAL]
 Choices = Annotated[list[Any], BeforeValidator(_with_named_functions), Field(min_length=1)]
-Revisions = Annotated[list[str], Field(min_length=1), AfterValidator(_distinct)]
-
-
-class Settings(BaseModel):
-    """Settings that refuse unknown keys, and report a mistake in one line."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    def __init__(self, **settings: Any) -> None:
-        for key in settings:
-            check_choice(f"{type(self).__name__.removesuffix('Settings').lower()} key", key, type(self).model_fields)
-        try:
-            super().__init__(**settings)
-        except ValidationError as error:
-            # Where a setting has several forms, the deepest error is of the form that was meant.
-            first = max(error.errors(), key=lambda one: len(one["loc"]))
-            if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
-                raise cause from None
-            key = ".".join(part for part in first["loc"] if isinstance(part, str) and "[" not in part)
-            raise InputError(f"The setting {key} cannot be {first['input']!r}. {first['msg']}.") from None
+Revisions = Annotated[list[str], Field(min_length=1), AfterValidator(distinct)]
 
 
 class AnalysisSettings(Settings):
@@ -102,8 +69,8 @@ class AnalysisSettings(Settings):
         return self.model_dump(mode="json", exclude=self.scope)
 
 
-class PatchingSettings(AnalysisSettings):
-    """Which conditions are patched, on how many passages, and the arguments of `patch`."""
+class PatchingSettings(AnalysisSettings, Specification):
+    """Which conditions are patched, on how many passages and by which metrics, beside `patch`'s own specification."""
 
     scope = {"passages", "perturbations", "rates", "metrics"}
 
@@ -111,20 +78,16 @@ class PatchingSettings(AnalysisSettings):
     perturbations: Choices | None = None
     rates: Rates | None = None
     metrics: Choices = ["kl"]
-    component: Annotated[list[Literal["head", "attention", "mlp", "residual"]], *_SEVERAL] = ["head"]
-    method: Literal["exact", "attribution", "screened"] = "exact"
-    layers: Annotated[list[Index], *_SEVERAL] | None = None
-    heads: Annotated[list[Index | tuple[Index, Index]], *_SEVERAL] | None = None
-    positions: Literal["all", "edited", "untouched"] | Annotated[list[int], *_SEVERAL] = "all"
-    by_position: bool = False
-    direction: Literal["clean_to_perturbed", "perturbed_to_clean"] = "clean_to_perturbed"
-    ablation: Literal["zero", "mean"] | None = None
-    top: Count = 20
 
     @model_validator(mode="after")
     def _metrics_fit_the_method(self) -> Self:
-        _check_choices("metric", self.metrics, METRICS)
-        check_method(self.method, map(name_of, self.metrics), self.direction)
+        if "metrics" in self.model_fields_set or self.method != "exact":
+            from perturbprop.metrics.table import PATCHING_METRICS
+
+            _check_choices("metric", self.metrics, PATCHING_METRICS)
+            self.check_metrics(
+                PATCHING_METRICS[name] for name in map(name_of, self.metrics) if name in PATCHING_METRICS
+            )
         return self
 
     @property
@@ -134,18 +97,16 @@ class PatchingSettings(AnalysisSettings):
 
     @property
     def needs_means(self) -> bool:
-        return self.ablation == "mean"
+        return self.ablation in ("mean", "position_mean")
 
     @property
     def passes(self) -> float:
         """Roughly how many forward passes one pair's sweep costs."""
-        return {"exact": 60, "screened": 18, "attribution": 4}[self.method]
+        return {"exact": 60, "screened": 18, "integrated": 2 * self.steps + 2, "attribution": 4}[self.method]
 
     def check_cells(self, n_layers: int, n_heads: int) -> None:
-        """Refuse a layer or head that a model of this shape lacks."""
-        from perturbprop.analyses.patching.sweep import select_cells
-
-        select_cells(n_layers, n_heads, self.component, self.layers, self.heads)
+        """Refuse a layer or head that a model of this shape lacks. Neurons are checked once it is loaded."""
+        self.model_copy(update={"neurons": None}).nodes(n_layers, {"head": n_heads, "kv_head": n_heads, "neuron": 1})
 
     @property
     def selects_cells(self) -> bool:
@@ -168,7 +129,7 @@ class HotflipSettings(AnalysisSettings):
 class StudySettings(Settings):
     """Every key of a study. docs/studies.md says what each means."""
 
-    models: Annotated[list[Any], *_SEVERAL] = ["gpt2"]
+    models: Annotated[list[Any], *SEVERAL] = ["gpt2"]
     revisions: dict[str, str | Revisions] | Annotated[Revisions, BeforeValidator(as_list)] = {}
     texts: Any = Field("sample", repr=False)
     n: Count | None = None
@@ -179,10 +140,10 @@ class StudySettings(Settings):
     correct: str | None = None
     incorrect: str | None = None
     passages: Count | None = None
-    perturbations: Choices = ["char", "typo", "token", "shuffle", "word", "synonym"]
+    perturbations: Choices = list(PAPER_PERTURBATIONS)
     rates: Rates = [0.3]
-    seeds: Annotated[list[Index], *_SEVERAL] = [0]
-    analyses: Annotated[list[str], *_SEVERAL] | None = None
+    seeds: Annotated[list[Index], *SEVERAL] = [0]
+    analyses: Annotated[list[str], *SEVERAL] | None = None
     protocol: Literal["aligned", "paper"] = "aligned"
     max_tokens: Count | None = None
     generate: Index = 32

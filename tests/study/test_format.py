@@ -141,14 +141,14 @@ def test_unit_keys_are_pinned():
     study = pp.Study(texts=["one text"], perturbations="typo", analyses=analyses, hotflip={"shortlists": [1]})
     keys = {(s.kind, s.reads): u[0].key for s, u in Plan(study).units.items() if s.condition[0] != "hotflip_control"}
     assert keys == {
-        ("pairs", None): "18f7d5d65619e9e45c17",
-        ("behavior", None): "11b05415e9eaa0a157f4",
-        ("geometry", None): "66a529d3472d1794af56",
-        ("attention", None): "acfda9c8477999bd21ca",
+        ("pairs", None): "5ab4f720bcbb55ae42e1",
+        ("behavior", None): "07679e595f7fb257a457",
+        ("geometry", None): "ead76e5e0aa1643af7af",
+        ("attention", None): "959355f702efaeae671b",
         ("heads", None): "d9d62e08e900529cced4",
-        ("patching", None): "1ff59145f7677d384426",
+        ("patching", None): "1fbfff282427928e1a95",
         ("attack", None): "61b2a9019e56ae8dcc3b",
-        ("behavior", "attack"): "d4b35643c96f98b81c92",
+        ("behavior", "attack"): "7822041b9697faa90378",
         ("geometry", "attack"): "2dafbecc6dcd35e44111",
         ("attention", "attack"): "e0135966315468689374",
         ("shortlist", None): "4c8dd4607c9640b4d2ba",

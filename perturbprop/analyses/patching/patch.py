@@ -33,6 +33,7 @@ def patch(
     heads: Units | None = None,
     neurons: Units | None = None,
     together: bool = False,
+    receivers: str | Sequence[str] | None = None,
     positions: str | int | Sequence[int] = "all",
     by_position: bool | Literal["marks"] = False,
     direction: Direction = "clean_to_perturbed",
@@ -59,6 +60,7 @@ def patch(
             attention, they count key/value heads.
         neurons: Likewise, for `neuron`.
         together: Patch the whole selection as one set.
+        receivers: Path patching: only these see the patch, named as in `a9.h6<q>`, `m8` and `logits`.
         positions: `all`, `edited`, `untouched`, a mark's name, or clean positions, negative from the end.
         by_position: Patch one position at a time, or with `marks` one mark at a time.
         direction: `clean_to_perturbed` asks what restores the perturbed run, and the other what breaks the clean one.

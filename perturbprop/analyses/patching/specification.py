@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from perturbprop.errors import InputError, check_index
 from perturbprop.graph.sites import SITES, Component, Method, Node
@@ -22,11 +22,13 @@ class Specification(Settings):
     """The arguments of `patch` that decide its numbers: see there. A new one's default must change nothing."""
 
     # Which nodes.
-    component: Annotated[list[Component], *SEVERAL] = Field(default=["head"])
+    component: Annotated[list[Component], *SEVERAL] = ["head"]
     layers: Annotated[list[int], *SEVERAL] | None = None
     heads: Units | None = None
     neurons: Units | None = None
     together: bool = False
+    # Through which of their edges, if not all.
+    receivers: Annotated[list[str], *SEVERAL] | None = None
     # At which positions.
     positions: str | Annotated[list[int], *SEVERAL] = "all"
     by_position: bool | Literal["marks"] = False

@@ -52,7 +52,7 @@ def _bars(summary: pd.DataFrame, value: str, topic: str, label: str) -> go.Figur
             rows = rows.sort_values(value, key=abs, ascending=False).head(_NEURONS)
         y = rows[value].to_numpy(float)
         figure.add_bar(
-            x=[plain(_name(row)) for row in rows.to_dict("records")],
+            x=[plain(cell_name(row)) for row in rows.to_dict("records")],
             y=y,
             error_y={"array": rows["ci_high"] - y, "arrayminus": y - rows["ci_low"], "thickness": 1.2},
             marker_color=style.colour_of(rows["perturbation"].iloc[0]),
@@ -63,7 +63,17 @@ def _bars(summary: pd.DataFrame, value: str, topic: str, label: str) -> go.Figur
     return figure.update_xaxes(type="category").update_layout(showlegend=False, bargap=0.4)
 
 
-def _name(row: Mapping[str, Any]) -> str:
-    numbers = ".".join(str(int(row[key])) for key in ("layer", "head", "neuron") if pd.notna(row.get(key)))
-    place = [f"at {row[key]}" for key in ("position", "mark") if pd.notna(row.get(key))]
-    return " ".join([row["component"], numbers or "set", *place])
+def cell_name(row: Mapping[str, Any]) -> str:
+    """Such as `head 9.6`, `layer 3's mlp at position 5` or `the head set`."""
+    unit = [int(row[key]) for key in ("head", "neuron") if pd.notna(row.get(key))]
+    if pd.isna(row["layer"]):
+        name = f"the {row['component']} set"
+    else:
+        name = (
+            f"{row['component']} {int(row['layer'])}.{unit[0]}"
+            if unit
+            else f"layer {int(row['layer'])}'s {row['component']}"
+        )
+    if pd.notna(row.get("mark")):
+        return f"{name} at {row['mark']}"
+    return name if pd.isna(row["position"]) else f"{name} at position {int(row['position'])}"

@@ -1,6 +1,7 @@
 """The pairs and the three levels of `compare`. All conditions of a group are one task, and share its clean pass."""
 
 from collections import defaultdict
+from typing import Any
 
 from perturbprop.analyses.comparison import compare
 from perturbprop.analyses.geometry import propagation
@@ -19,7 +20,7 @@ def _run(model: Model, study: StudySettings, task: Task) -> dict[Unit, Tables]:
         by_condition[unit.series.condition].append(unit)
     found: dict[Unit, Tables] = {unit: {} for unit in task.units}
     # After a kill, conditions may lack different levels. Those that lack the same ones are measured in one call.
-    by_levels = defaultdict(list)
+    by_levels: dict[Any, list[Any]] = defaultdict(list)
     for units in by_condition.values():
         pairs = pairs_of(model, study, task, units[0])
         found |= {unit: pair_tables(model, pairs) for unit in units if unit.series.kind == "pairs"}

@@ -4,8 +4,10 @@ import pandas as pd
 
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError
-from perturbprop.inputs.pairs import PairBuilder, Pairs
-from perturbprop.inputs.perturbations import make_pairs, windows
+from perturbprop.inputs.builder import PairBuilder
+from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.perturbations import OwnFunction, make_pairs
+from perturbprop.inputs.windows import windows
 from perturbprop.results.table import matching
 from perturbprop.study.settings import StudySettings
 from perturbprop.study.units import Columns, Condition, Tables, Task, Unit
@@ -24,13 +26,13 @@ def pairs_of(model: Model, study: StudySettings, task: Task, unit: Unit) -> Pair
 def make(model: Model, study: StudySettings, condition: Condition, columns: Columns, first_sample: int) -> Pairs:
     """The pairs of a condition. Without a perturbation, both sides are the clean text."""
 
-    def once(perturbation: object) -> Pairs:
+    def once(perturbation: str | OwnFunction) -> Pairs:
         builder = PairBuilder(model, study.protocol)
         if "perturbed" in columns:
             builder.add_own(list(columns["clean"]), list(columns["perturbed"]), study.max_tokens, first_sample)
-            return builder.build()
-        spans = windows(builder, list(columns["clean"]), study.max_tokens, first_sample)  # type: ignore[arg-type]
-        return make_pairs(builder, spans, perturbation, condition.rate or 0, condition.seed or 0)  # type: ignore[arg-type]
+            return Pairs.collected(builder, "custom")
+        spans = windows(builder, list(columns["clean"]), study.max_tokens, first_sample)
+        return make_pairs(builder, spans, perturbation, condition.rate or 0, condition.seed or 0)
 
     function = study.functions.get(f"perturbation {condition.perturbation}")
     pairs = once(function or condition.perturbation or "token")

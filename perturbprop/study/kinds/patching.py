@@ -3,11 +3,12 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from perturbprop.analyses.patching.components import patch
-from perturbprop.analyses.patching.metrics import LogitDiff
+from perturbprop.analyses.patching.patch import patch
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError
-from perturbprop.inputs.edits import TEXT_LEVEL
+from perturbprop.inputs.kinds import PERTURBATIONS
+from perturbprop.metrics.answers import LogitDiff
+from perturbprop.metrics.table import METRICS
 from perturbprop.results.conclusions import GROUP_SIZE
 from perturbprop.study.kinds.pairs import make, pairs_of
 from perturbprop.study.kinds.record import Kind
@@ -24,7 +25,7 @@ def _requests(study: StudySettings) -> Iterator[Request]:
     patched = conditions(study, sweep.perturbations, sweep.rates)
     yield from (Request("pairs", condition, passages=passages) for condition in patched)
     for metric in map(name_of, sweep.metrics):
-        settings = ["generate"] if metric == "generation_divergence" else []
+        settings = ["generate"] if metric in METRICS and METRICS[metric].of_continuations else []
         for condition in patched:
             yield Request(
                 "patching", condition, metric, passages, None if sweep.ranks_all_passages else GROUP_SIZE, settings
@@ -35,7 +36,8 @@ def _check(study: StudySettings, columns: Columns) -> None:
     sweep = study.patching
     if "logit_diff" in sweep.metrics and not {"correct", "incorrect"} <= columns.keys():
         raise InputError("The metric 'logit_diff' needs your own pairs, with columns named correct and incorrect.")
-    shifting = [name for name, _, _ in conditions(study, sweep.perturbations) if name in TEXT_LEVEL]
+    on_text = [name for name, kind in PERTURBATIONS.items() if kind.level == "text"]
+    shifting = [name for name, _, _ in conditions(study, sweep.perturbations) if name in on_text]
     if "nll" in sweep.metrics and study.protocol == "aligned" and shifting:
         raise InputError(
             f"The metric 'nll' needs pairs aligned by index, and {shifting[0]} pairs are not: use 'kl' or 'clean_nll'."
