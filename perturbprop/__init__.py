@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from perturbprop.analyses.attacks.attack import hotflip
     from perturbprop.analyses.attacks.evaluation import compare_attack, shortlist_ablation
     from perturbprop.analyses.caching import cache
+    from perturbprop.analyses.circuits.faithfulness import faithfulness
+    from perturbprop.analyses.circuits.search import find_circuit
     from perturbprop.analyses.comparison import compare
     from perturbprop.analyses.geometry import propagation
     from perturbprop.analyses.heads import head_scores
@@ -45,6 +47,8 @@ _HOMES = {
     "compare": "analyses.comparison",
     "compare_attack": "analyses.attacks.evaluation",
     "explore": "notebook.explorer",
+    "faithfulness": "analyses.circuits.faithfulness",
+    "find_circuit": "analyses.circuits.search",
     "head_scores": "analyses.heads",
     "hotflip": "analyses.attacks.attack",
     "inspect_head": "notebook.inspector",

@@ -1,6 +1,5 @@
 """Each head's OV circuit from token to logits, kept factored through d_head."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from perturbprop.engine.architecture import affine, is_offloaded
+from perturbprop.engine.architecture import affine, is_offloaded, linear_part
 from perturbprop.engine.kernels import product
 
 TOP = 5
@@ -25,19 +24,6 @@ def undefined_circuit(bridge: Any) -> str:
     return ""
 
 
-def _linear_part(component: Any, width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """A norm's centring and gains, found by calling it, since architectures store their gains differently."""
-    module = component.original_component
-    weight = next(module.parameters(), torch.empty(0, device=device))  # OLMo's norm has no weights
-    # Mean zero, and so large that the norm's epsilon does not matter.
-    signs = torch.ones(width, device=weight.device).index_fill_(0, torch.arange(0, width, 2, device=weight.device), -1)
-    probes = (100 * torch.stack([signs, -signs, signs.abs(), -signs.abs()])).to(weight.dtype)
-    up, down, high, low = module.forward(probes).float()
-    gain = (up - down) / 2 * signs
-    centres = (high - low).abs().max() < gain.abs().max() / 2
-    return lambda x: (x - x.mean(-1, keepdim=True) if centres else x) * gain
-
-
 class OVCircuits:
     """W_E W_V W_O W_U: with raw weights under `paper`, and with the norms folded in under `aligned`."""
 
@@ -48,7 +34,7 @@ class OVCircuits:
 
     def _fold(self, owner: Any, name: str, x: Tensor) -> Tensor:
         component = getattr(owner, name, None)
-        return _linear_part(component, x.shape[-1], x.device)(x) if self.folded and component is not None else x
+        return linear_part(component, x.shape[-1], x.device)(x) if self.folded and component is not None else x
 
     def factors(
         self, layer: int, tokens: Int[Tensor, " token"]

@@ -1,6 +1,6 @@
 """What a bridge's model has and lacks: a Hugging Face config, attention in each layer, weights in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -104,3 +104,16 @@ def affine(component: Any) -> tuple[Float[Tensor, "d_out d_in"], Tensor | None]:
     module = component.original_component
     weight, bias = own_weight(module), getattr(module, "bias", None)
     return weight.T if type(module).__name__ == "Conv1D" else weight, None if bias is None else bias.detach()
+
+
+def linear_part(component: Any, width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """A norm's centring and gains, found by calling it, since architectures store their gains differently."""
+    module = component.original_component
+    weight = next(module.parameters(), torch.empty(0, device=device))  # OLMo's norm has no weights
+    # Mean zero, and so large that the norm's epsilon does not matter.
+    signs = torch.ones(width, device=weight.device).index_fill_(0, torch.arange(0, width, 2, device=weight.device), -1)
+    probes = (100 * torch.stack([signs, -signs, signs.abs(), -signs.abs()])).to(weight.dtype)
+    up, down, high, low = module.forward(probes).float()
+    gain = (up - down) / 2 * signs
+    centres = (high - low).abs().max() < gain.abs().max() / 2
+    return lambda x: (x - x.mean(-1, keepdim=True) if centres else x) * gain

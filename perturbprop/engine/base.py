@@ -209,14 +209,19 @@ class Engine(ABC):
         most = max(one.shape[1] for one in scores)
         return torch.cat([torch.nn.functional.pad(one, (0, most - one.shape[1])) for one in scores])
 
-    def score(self, rows: Sequence[Row], scorings: Sequence[Scoring]) -> list[Float[np.ndarray, " score"]]:
-        """Each row's scores under its own scoring. They leave the device once a batch."""
+    def score(
+        self, rows: Sequence[Row], scorings: Sequence[Scoring], positions: int | None = None
+    ) -> list[Float[np.ndarray, " score"]]:
+        """Each row's scores under its own scoring. They leave the device once a batch, which `positions` may limit."""
+
+        def size(length: int, start: int) -> int:
+            return min(self.batch_size(length, start), max(1, (positions or self.budget) // (length - start)))
 
         def work(indices: Sequence[int], batch: Batch) -> list[tuple[int, np.ndarray]]:
             scores = self._scored(batch, [scorings[index] for index in indices], self.forward(batch, {}))
             return list(zip(indices, scores.cpu().numpy(), strict=True))
 
-        return _in_order(self.batched(list(map(Scoring.row, scorings, rows)), work))
+        return _in_order(self.batched(list(map(Scoring.row, scorings, rows)), work, size))
 
     def traces(
         self, rows: Sequence[Row], scorings: Sequence[Scoring], names: Sequence[str]

@@ -46,7 +46,6 @@ EMBEDDING = "embed.hook_out"  # not its alias hook_embed, which on BLOOM follows
 FINAL_NORM = "ln_final.hook_out"
 _PATHS = {name: f"attn.hook_{name}" for name in ("q", "k", "v", "pattern", "z")} | {
     "post": "mlp.hook_post",
-    "mlp_norm_in": "ln2.hook_in",
     "mlp_in": "mlp.hook_in",
     # These two are not TransformerLens's: they are the keys and values as later positions read them.
     "keys": "cache.keys",

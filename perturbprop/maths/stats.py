@@ -37,21 +37,52 @@ def mean_interval(values: Float[np.ndarray, "n cell"]) -> Interval:
     return mean - half, mean + half
 
 
-def ratio_interval(top: Float[np.ndarray, "n cell"], bottom: Float[np.ndarray, "n cell"]) -> Interval:
-    """Fieller's (1954) 95% intervals of mean(top) / mean(bottom), for rows that are missing in both or neither.
+class Moments:
+    """Running sums over rows, from which each cell's ratio of means, mean(top) / mean(bottom), can be judged."""
 
-    An interval holds each r at which a t-test accepts mean(top - r bottom) = 0, so it excludes zero exactly when
-    `t_test(top)` gives under 0.05. It is unbounded, and missing here, if the bottom's own interval holds zero.
-    """
-    with quiet():
-        mean, error, degrees = _t_parts(bottom)
-        ratio, t = np.nanmean(top, 0) / mean, stats.t.ppf(0.975, degrees)
-        # Solved for the distance d from the ratio, a d^2 + 2 b d - c = 0, so that nothing large cancels.
-        residual, scale = top - ratio * bottom, t**2 / (degrees * (degrees + 1))
-        a = mean**2 - (t * error) ** 2
-        b, c = scale * np.nansum(residual * (bottom - mean), 0), scale * np.nansum(residual**2, 0)
-        root = np.where(a > 0, np.sqrt(b**2 + a * c), np.nan)
-        return ratio - (b + root) / a, ratio - (b - root) / a
+    def __init__(self) -> None:
+        self.n = self.top = self.bottom = self.top_top = self.top_bottom = self.bottom_bottom = np.zeros(())
+
+    def add(self, top: Float[np.ndarray, "n cell"], bottom: Float[np.ndarray, "n #cell"]) -> "Moments":
+        """Rows must be missing in both or in neither."""
+        self.n = self.n + (~np.isnan(bottom)).sum(0)
+        self.top, self.bottom = self.top + np.nansum(top, 0), self.bottom + np.nansum(bottom, 0)
+        self.top_top, self.top_bottom = (
+            self.top_top + np.nansum(top**2, 0),
+            self.top_bottom + np.nansum(top * bottom, 0),
+        )
+        self.bottom_bottom = self.bottom_bottom + np.nansum(bottom**2, 0)
+        return self
+
+    def interval(self) -> Interval:
+        """Fieller's (1954) 95% intervals.
+
+        An interval holds each r at which a t-test accepts mean(top - r bottom) = 0, so it excludes zero exactly when
+        `p_value` is under 0.05. It is unbounded, and missing here, if the bottom's own interval holds zero.
+        """
+        with quiet():
+            n, ratio = self.n, self.top / self.bottom
+            scale = stats.t.ppf(0.975, n - 1) ** 2 / (n * (n - 1))
+            # The ends lie at the distances d from the ratio that solve a d^2 + 2 b d - c = 0.
+            a = (self.bottom / n) ** 2 - scale * (self.bottom_bottom - self.bottom**2 / n)
+            b = scale * (self.top_bottom - ratio * self.bottom_bottom)
+            c = scale * np.maximum(0, self.top_top - 2 * ratio * self.top_bottom + ratio**2 * self.bottom_bottom)
+            root = np.where(a > 0, np.sqrt(b**2 + a * c), np.nan)
+            return ratio - (b + root) / a, ratio - (b - root) / a
+
+    def p_value(self) -> Float[np.ndarray, " cell"]:
+        """As `t_test` of the tops."""
+        with quiet():
+            squares = np.maximum(0, self.top_top - self.top**2 / self.n)
+            return _two_sided(self.top / self.n, np.sqrt(squares / (self.n * (self.n - 1))), self.n - 1)
+
+
+def ratio_interval(top: Float[np.ndarray, "n cell"], bottom: Float[np.ndarray, "n cell"]) -> Interval:
+    return Moments().add(top, bottom).interval()
+
+
+def _two_sided(mean: np.ndarray, error: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    return 2 * stats.t.sf(np.where(mean == 0, 0, np.abs(mean) / error), degrees)
 
 
 def share_interval(successes: Float[np.ndarray, " cell"], trials: int) -> Interval:
@@ -64,8 +95,7 @@ def share_interval(successes: Float[np.ndarray, " cell"], trials: int) -> Interv
 def t_test(values: Float[np.ndarray, "n cell"]) -> Float[np.ndarray, " cell"]:
     """Two-sided p-values for column means of zero."""
     with quiet():
-        mean, error, degrees = _t_parts(values)
-        return 2 * stats.t.sf(np.where(mean == 0, 0, np.abs(mean) / error), degrees)
+        return _two_sided(*_t_parts(values))
 
 
 def false_discovery(p_values: Float[np.ndarray, " cell"]) -> Float[np.ndarray, " cell"]:

@@ -111,8 +111,8 @@ def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
         verb = "closes" if options["direction"] == "clean_to_perturbed" else "opens"
         text = (
             f"Patching {cell_name(top)}{paths} {verb} the largest share of the {labels['metric']} gap, "
-            f"under {_condition(top)}: {_interval(top, 'recovery', '.1%')}, {'exact' if top['exact'] else 'estimated'}, "
-            f"from {top['n']} {counted}."
+            f"under {_condition(top)}: {_interval(top, 'recovery', '.1%')}, "
+            f"{'exact' if top['exact'] else 'estimated'}, from {top['n']} {counted}."
         )
         yield labels["model"], text
 

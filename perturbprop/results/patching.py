@@ -14,6 +14,7 @@ from perturbprop.results.figures import curves, sweeps
 from perturbprop.results.table import Table, describe, largest_first, significance, split, spread, stacked
 
 DIRECTIONS = ("clean_to_perturbed", "perturbed_to_clean")
+UNBOUNDED = "no interval: too few pairs for how much their gaps vary"
 CELL = ["component", "layer", "head", "neuron", "position", "mark"]
 
 
@@ -35,7 +36,7 @@ class Ratios:
         with stats.quiet():
             self.effect, self.gap = np.nanmean(self.effects, 0), np.nanmean(self.gaps, 0)
         gaps = rows.groupby("sample")["gap"].mean().dropna().to_numpy()
-        whole = _undividable(gaps, noise)
+        whole = undividable(gaps, noise)
         # A cell that only some pairs have is divided by their gap, which must then stand for the sweep's.
         apart = (self.gap * np.sign(gaps.sum()) <= noise) & (self.n > 0)
         unscored = rows.groupby(list(cells), dropna=False)["reason"].first() if "reason" in rows else ""
@@ -51,11 +52,11 @@ class Ratios:
         low, high = np.where(np.isnan(self.recovery), np.nan, stats.ratio_interval(self.effects, self.gaps))
         unbounded = ~np.isnan(self.recovery) & np.isnan(low)
         named = {"recovery": self.recovery, "ci_low": low, "ci_high": high, "effect": self.effect, "gap": self.gap}
-        reason = np.where(unbounded, "no interval: too few pairs for how much their gaps vary", self.reason)
+        reason = np.where(unbounded, UNBOUNDED, self.reason)
         return {**named, "n": self.n, "reason": reason}
 
 
-def _undividable(gaps: Float[np.ndarray, " pair"], noise: float) -> str:
+def undividable(gaps: Float[np.ndarray, " pair"], noise: float) -> str:
     """Why a sweep's mean gap cannot be divided by, or "" if it can."""
     if not len(gaps) or abs(gaps.mean()) <= noise:
         return "the clean-to-perturbed gap is near the engine's error"
@@ -123,9 +124,24 @@ class Patching(Table):
                 found.append({**labels, "cells": name, **measures})
         return pd.DataFrame(found)
 
-    def plot(self, value: Literal["recovery", "effect", "change"] | None = None) -> Figure:
-        """Heatmaps of `recovery`. Where no cell has one they show `effect`, and for an ablation `change`."""
+    def plot(
+        self, value: Literal["recovery", "effect", "change"] | None = None, against: "Patching | None" = None
+    ) -> Figure:
+        """Draw each cell.
+
+        Args:
+            value: By default `recovery`; `effect` where no cell has one; and `change` for an ablation.
+            against: A sweep of total effects, to draw these direct ones (`receivers="logits"`) against.
+        """
         summary = self.summary()
+        if against is not None:
+            keys = [*self.condition_keys, *self.cell_keys, "metric"]
+            if (
+                not isinstance(against, Patching)
+                or (both := summary.merge(against.summary(), on=keys, suffixes=("", "_total"))).empty
+            ):
+                raise InputError("against= must be a sweep of the same pairs, cells and metric, without receivers.")
+            return sweeps.direct_against_total(both)
         usual = "change" if "change" in summary else "recovery" if summary["recovery"].notna().any() else "effect"
         value = value or usual  # type: ignore[assignment]
         check_choice("value", value, [name for name in ("recovery", "effect", "change") if name in summary])

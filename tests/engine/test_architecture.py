@@ -15,7 +15,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources.transformers import source
 
 import perturbprop as pp
-from perturbprop.analyses.copying import _linear_part
+from perturbprop.engine.architecture import linear_part
 from tests import oracle
 from tests.models import DEVICE, boot, save_tiny, tiny, tiny_hf, tokenizer
 
@@ -110,7 +110,7 @@ def test_a_norm_without_weights_is_probed_on_the_models_device():
     norm, seen = boot(tiny_hf("olmo")).blocks[0].ln1, []
     norm.original_component.forward = lambda x: seen.append(x.device.type) or 1 / 0
     with pytest.raises(ZeroDivisionError):
-        _linear_part(norm, 32, torch.device("meta"))
+        linear_part(norm, 32, torch.device("meta"))
     assert seen == ["meta"]
 
 

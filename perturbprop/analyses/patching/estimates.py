@@ -14,18 +14,16 @@ from perturbprop.engine.activations import spans_keys
 from perturbprop.engine.base import Engine, Trace
 from perturbprop.engine.batch import Row
 from perturbprop.engine.patches import Patch, by_position
-from perturbprop.graph.sites import Node
-
-INPUT = Node("embedding", 0)
+from perturbprop.graph.edges import INPUT
 
 
 def traced(
     engine: Engine, trials: Sequence[Trial], names: Sequence[str], steps: int | None
-) -> Iterator[tuple[Trial, Trace]]:
+) -> Iterator[tuple[Trial, list[Trace]]]:
     """The gradients of each trial that has something to patch, in the run that is patched.
 
-    With `steps` they are integrated (Hanna et al. 2024): averaged over runs whose input embeddings lie 0, 1, ...,
-    steps - 1 parts in `steps` of the way from the other side's to the run's own. The activations stay its own.
+    With `steps` there are so many traces, to be averaged (Hanna et al. 2024). Their input embeddings lie 0, 1, ...,
+    steps - 1 parts in `steps` of the way from the other side's to the run's own.
     """
     rows, owners, scorings = [], [], []
     for trial in trials:
@@ -42,18 +40,11 @@ def traced(
         rows += own
         owners += [trial] * len(own)
         scorings += [trial.scoring(into, base)] * len(own)
-    sums: dict[Trial, list[Trace]] = defaultdict(list)
+    found: dict[Trial, list[Trace]] = defaultdict(list)
     for index, trace in engine.traces(rows, scorings, names):
-        trial = owners[index]
-        if steps is None:
-            yield trial, trace
-            continue
-        sums[trial].append(trace)
-        if len(sums[trial]) == steps:
-            traces, run = sums.pop(trial), trial.runs[trial.spec.into]
-            gradients = {name: torch.stack([one.gradients[name] for one in traces]).mean(0) for name in names}
-            activations = {name: run.activations[name][trace.start :] for name in names if name in run.activations}
-            yield trial, trace._replace(activations=activations, gradients=gradients)
+        found[trial := owners[index]].append(trace)
+        if len(found[trial]) == (steps or 1):
+            yield trial, found.pop(trial)
 
 
 def _between(trial: Trial, share: float) -> Patch:
@@ -67,7 +58,7 @@ class Estimates:
     """Each target's patch at each place, to first order, from one backward pass a metric."""
 
     def __init__(self, engine: Engine, targets: Sequence[Target], counts: dict[str, int], steps: int | None) -> None:
-        self.engine, self.steps, self.size, self.precision = engine, steps, len(targets), engine.precision
+        self.engine, self.steps, self.size = engine, steps, len(targets)
         self.sites = {node.hook: node.site for target in targets for node in target}
         # The estimates of all nodes of these sites lie side by side, and a target's is the sum over its own nodes.
         widths = [counts[site.unit] if site.unit else 1 for site in self.sites.values()]
@@ -79,10 +70,10 @@ class Estimates:
 
     def __call__(self, trials: Sequence[Trial]) -> list[Values]:
         changes = {}
-        for trial, trace in traced(self.engine, trials, list(self.sites), self.steps):
-            changes[trial] = self._changes(trial, trace)
+        for trial, traces in traced(self.engine, trials, list(self.sites), self.steps):
+            changes[trial] = self._changes(trial, traces)
             if trial.spec.into not in trial.runs:
-                trial.baselines[trial.spec.into, trial.columns] = trace.scores[: len(trial.columns)].cpu()
+                trial.baselines[trial.spec.into, trial.columns] = traces[0].scores[: len(trial.columns)].cpu()
         found = [np.tile(trial.baselines[trial.spec.into], (self.size, len(trial.places), 1)) for trial in trials]
         for trial, values in zip(trials, found, strict=True):
             if trial in changes:
@@ -91,13 +82,18 @@ class Estimates:
                 values[..., trial.columns] += total
         return found
 
-    def _changes(self, trial: Trial, trace: Trace) -> Float[Tensor, "node place score"]:
+    def _changes(self, trial: Trial, traces: Sequence[Trace]) -> Float[Tensor, "node place score"]:
         into, parts = trial.spec.into, []
-        positions = torch.from_numpy(trial.active[:, into] - trace.start)
+        positions = torch.from_numpy(trial.active[:, into] - traces[0].start)
         for name, site in self.sites.items():
             source, places = trial.source(name, trial.active)
-            step = by_position(site, source)[places].float() - by_position(site, trace.activations[name])[positions]
-            product = by_position(site, trace.gradients[name])[: len(trial.columns), positions] * step
+            if self.steps is None:
+                own, gradient = by_position(site, traces[0].activations[name])[positions], traces[0].gradients[name]
+            else:
+                own = by_position(site, trial.runs[into].activations[name])[trial.active[:, into]]
+                gradient = torch.stack([trace.gradients[name] for trace in traces]).mean(0)
+            step = by_position(site, source)[places].float() - own
+            product = by_position(site, gradient)[: len(trial.columns), positions] * step
             parts.append(product.reshape(*product.shape[:2], product.shape[2] if site.unit else 1, -1).sum(-1))
         inside = np.stack([np.isin(trial.active[:, into], rows[:, into]) for rows in trial.places.values()])
         return torch.einsum("srn,pr->nps", torch.cat(parts, -1), torch.from_numpy(inside).to(parts[0]))

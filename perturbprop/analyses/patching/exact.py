@@ -25,7 +25,7 @@ def node_patches(trial: Trial, target: Target, rows: Rows) -> list[Intervention]
 
 
 class Exact:
-    """Scores each target at each place of a few trials. Their rows share batches."""
+    """Scores each target at each place of a few trials. Their rows share batches, of at most `positions`."""
 
     def __init__(
         self,
@@ -35,10 +35,11 @@ class Exact:
         generate: int = 32,
         chosen: Chosen = lambda *_: True,
         patches: Callable[[Trial, Target, Rows], list[Intervention]] = node_patches,
+        positions: int | None = None,
     ) -> None:
         self.engine, self.targets, self.generate, self.chosen, self.patches = engine, targets, generate, chosen, patches
         self.low, self.failures = LowPrecision.of(engine, precision), Counter[Hashable]()
-        self.precision = engine.precision
+        self.precision, self.positions = engine.precision, positions
 
     def __call__(self, trials: Sequence[Trial]) -> list[Values]:
         found, waiting = [], []
@@ -64,7 +65,9 @@ class Exact:
                 waiting += [(row, scoring, values[cell], trial.columns) for cell, row in cells.items()]
         if waiting:
             rows, scorings, outputs, columns = zip(*waiting, strict=True)
-            for output, own, row_scores in zip(outputs, columns, self.engine.score(rows, scorings), strict=True):
+            for output, own, row_scores in zip(
+                outputs, columns, self.engine.score(rows, scorings, self.positions), strict=True
+            ):
                 output[own] = row_scores[: len(own)]
         return found
 
@@ -73,7 +76,8 @@ class Exact:
         base, cells = trial.runs[trial.spec.into], {}
         for place, (name, rows) in enumerate(trial.places.items()):
             for index, target in enumerate(self.targets) if len(rows) else ():
-                if self.chosen(index, name) and (patches := self.patches(trial, target, rows)):
+                if target and self.chosen(index, name):
+                    patches = self.patches(trial, target, rows)
                     start, stage = min(patch.first for patch in patches), min(patch.stage for patch in patches)
                     cells[index, place] = Row(base.tokens, base, start, stage, patches)
         return cells

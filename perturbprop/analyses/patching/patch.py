@@ -1,12 +1,15 @@
 """`patch`: one node at a time or several together; exact, estimated or screened."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from perturbprop.analyses.patching.estimates import INPUT, Estimates
+from perturbprop.analyses.circuits.edges import EdgeEstimates, exact_work
+from perturbprop.analyses.circuits.paths import paths
+from perturbprop.analyses.circuits.stream import Stream
+from perturbprop.analyses.patching.estimates import Estimates
 from perturbprop.analyses.patching.exact import Chosen, Exact, Target
 from perturbprop.analyses.patching.screening import merge_verified, screen
 from perturbprop.analyses.patching.specification import Ablation, Direction, Specification
@@ -14,6 +17,7 @@ from perturbprop.analyses.patching.sweep import Sweep, Work
 from perturbprop.engine.architecture import unit_counts
 from perturbprop.engine.model import PRECISIONS, ModelLike, Precision, as_model
 from perturbprop.errors import InputError, check_choice, check_count
+from perturbprop.graph.edges import INPUT
 from perturbprop.graph.sites import Component, Method, Node
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.metrics.given import MetricLike
@@ -85,22 +89,29 @@ def patch(
     check_count("generate", generate)
     sweep, counts = Sweep(model, pairs, metric, spec, mean_over), unit_counts(model.bridge)
     nodes, known = spec.nodes(model.n_layers, counts), model.bridge.hook_dict
-    groups = [tuple(nodes)] if together else [(node,) for node in nodes]
-    targets: list[Target] = [tuple(node for node in group if node.hook in known) for group in groups]
-    if not any(targets):
+    if not any(node.hook in known for node in nodes):
         raise InputError(f"{model.name} has no {nodes[0].component} in these layers: choose another component.")
-    names = list(dict.fromkeys(node.hook for target in targets for node in target))
-    labels = {**_labels(groups), "target": np.arange(len(targets))}
+    integrated = steps if spec.estimator == "integrated" else None
 
     with model.session() as engine:
-        for name in {node.component: node.hook for target in targets for node in target}.values():
+        stream = Stream(engine, model.name) if spec.receivers else None
+        parts: Mapping[Node, Target] = {node: (node,) * (node.hook in known) for node in nodes}
+        parts = parts if stream is None else paths(stream.graph, spec, nodes)
+        groups = [tuple(parts)] if together else [(node,) for node in parts]
+        targets = [tuple(part for node in group for part in parts[node]) for group in groups]
+        names = list(dict.fromkeys(node.hook for node in parts if node.hook in known))
+        for name in {node.component: node.hook for node in parts if node.hook in known}.values():
             engine.check_writable(name)
 
         def table(work: Work) -> pd.DataFrame:
-            outcomes, absent = sweep.outcomes(engine, work, progress), [not target for target in targets]
+            labels, absent = {**_labels(groups), "target": np.arange(len(targets))}, [not target for target in targets]
+            outcomes = sweep.outcomes(engine, work, progress)
             return sweep.frame(sweep.rows(engine, outcome, absent, **labels) for outcome in outcomes)
 
         def exactly(count: int, chosen: Chosen = lambda *_: True) -> tuple[pd.DataFrame, str]:
+            if stream is not None:
+                work = exact_work(stream, targets, "paths", generate=generate, chosen=chosen)
+                return table(work).assign(exact=True), engine.precision
             exact = Exact(engine, targets, precision or model.precision, generate, chosen)
             return table(Work("patch", exact, names, count)).assign(exact=True), exact.precision
 
@@ -108,9 +119,14 @@ def patch(
             engine.expect_heavy_use()
             frame, ran = exactly(len(targets))
         else:
-            integrated = spec.estimator == "integrated"
-            estimates = Estimates(engine, targets, counts, steps if integrated else None)
-            work = Work(spec.estimator, estimates, [*names, *[INPUT.hook] * integrated], 0, spec.into > integrated)
+            if stream is not None:
+                work = EdgeEstimates(stream, integrated, targets).work()
+            else:
+                estimates, kept = (
+                    Estimates(engine, targets, counts, integrated),
+                    [*names, *[INPUT.hook] * bool(integrated)],
+                )
+                work = Work(spec.estimator, estimates, kept, 0, spec.into == 1 and not integrated, results=len(targets))
             frame, ran = table(work).assign(exact=False), engine.precision
         if frame.empty:
             raise InputError(f"No pair has an aligned position among positions={positions!r}: see pair.alignment.")

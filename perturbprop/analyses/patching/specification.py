@@ -52,6 +52,10 @@ class Specification(Settings):
             raise InputError("'integrated' goes from one input to the other, and an ablation has none: use 'exact'.")
         if self.together and self.method == "screened":
             raise InputError("together=True makes one patch, which leaves nothing to screen: use method='exact'.")
+        if self.receivers and (others := set(self.component) - {"embedding", "head", "attention", "mlp"}):
+            raise InputError(f"A path starts at an embedding, head, attention or mlp, and not at {min(others)}.")
+        if self.receivers and self.ablation:
+            raise InputError("A path carries the other run's values, and an ablation has none: drop one of the two.")
         return self
 
     @property

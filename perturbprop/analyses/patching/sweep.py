@@ -59,6 +59,8 @@ class Work:
     names: Sequence[str]  # the activations that it reads
     runs: int  # about how many runs it makes of a pair, at each place
     runs_perturbed: bool = False  # whether it runs the unpatched perturbed side itself
+    floats: int = 0  # how many more numbers it holds for each position of a pair
+    results: int = 0  # how many values it gives for a pair, if that is more than `runs`
 
 
 class Sweep:
@@ -110,6 +112,7 @@ class Sweep:
             for trial in dict.fromkeys(share.trial for share in chunk[-1]):
                 length = max(map(len, trial.pair.tokens))
                 kept += 2 * engine.kept_floats(length, [*work.names, *engine.resume_names])
+                kept += work.floats * length + 2 * max(work.runs, work.results) * len(trial.places)
                 held += length
                 positions += work.runs * len(trial.places) * (length - min(length - 1, pair.shared))
             full = held >= engine.batch_positions - length or positions >= engine.n_layers * engine.batch_positions
@@ -174,6 +177,6 @@ class Sweep:
         return Rows(blocks).to_frame(model=self.model.name, **self.pairs.condition)
 
     def describe(self, engine: Engine, precision: str) -> dict[str, Any]:
-        settings = self.spec.model_dump(include={"direction", "ablation", "positions"})
+        settings = self.spec.model_dump(include={"direction", "ablation", "positions", "receivers"})
         about = {"precision": precision, "protocol": self.pairs.protocol, "excluded": len(self.pairs.excluded)}
         return self.model.describe(engine) | about | settings

@@ -22,7 +22,7 @@ from perturbprop.engine.readout import Unembedding
 from perturbprop.graph.sites import EMBEDDING, FINAL_NORM, hook_name, hook_names
 
 _UP_TO_HEADS = ("resid_pre", "q", "k", "v", "keys", "values", "pattern", "z")
-_AFTER_HEADS = ("attn_out", "mlp_norm_in", "mlp_in", "post", "mlp_out", "resid_post")
+_AFTER_HEADS = ("attn_out", "mlp_in", "post", "mlp_out", "resid_post")
 Residual = Float[Tensor, "batch pos d_model"]
 Multiply = Callable[[Linear, Tensor], Tensor]
 
@@ -92,8 +92,7 @@ class FusedEngine(Engine):
     def _mix(self, layer: int, x: Residual, z: Heads, step: Pass) -> Residual:
         block = self.blocks[layer]
         middle = x + step.tap(hook_name("attn_out", layer), step.multiply(block.attention_out, z.flatten(2)))
-        unnormed = step.tap(hook_name("mlp_norm_in", layer), x if block.parallel else middle)
-        normed = step.tap(hook_name("mlp_in", layer), block.mlp_norm(unnormed))
+        normed = step.tap(hook_name("mlp_in", layer), block.mlp_norm(x if block.parallel else middle))
         hidden = block.activation(step.multiply(block.gate or block.mlp_in, normed))
         if block.gate is not None:
             hidden = hidden * step.multiply(block.mlp_in, normed)

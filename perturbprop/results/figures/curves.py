@@ -18,7 +18,7 @@ def _band(figure: go.Figure, place: dict[str, int], x: Any, low: Any, high: Any,
     figure.add_scatter(**outline, mode="none", legendgroup=name, showlegend=False, hoverinfo="skip", **place)
 
 
-def _curve(
+def curve(
     figure: go.Figure,
     place: dict[str, int],
     x: Any,
@@ -58,7 +58,7 @@ def _one_scale(figure: go.Figure) -> go.Figure:
     return figure.update_layout(showlegend=True)
 
 
-def _name_axes(figure: go.Figure, place: dict[str, int], x: str, y: str) -> None:
+def name_axes(figure: go.Figure, place: dict[str, int], x: str, y: str) -> None:
     figure.update_xaxes(title_text=x, **place)
     figure.update_yaxes(title_text=y, **place)
 
@@ -77,8 +77,8 @@ def dose_response(summary: pd.DataFrame) -> go.Figure:
             for kind, rows in style.in_order(own[own["metric"] == metric]).groupby("perturbation", sort=False):
                 name, rows = f"{plain(kind)} {model}".strip(), rows.sort_values("rate")
                 x = [name] if one_rate else rows["rate"] * 100
-                _curve(figure, place, x, rows, name, colour_of(kind), style.DASHES[index % len(style.DASHES)])
-        _name_axes(figure, place, "" if one_rate else "Rate (%)", title_of(metric))
+                curve(figure, place, x, rows, name, colour_of(kind), style.DASHES[index % len(style.DASHES)])
+        name_axes(figure, place, "" if one_rate else "Rate (%)", title_of(metric))
     return figure.update_layout(showlegend=not one_rate)
 
 
@@ -89,12 +89,12 @@ def by_layer(summary: pd.DataFrame, floor: pd.DataFrame | None = None) -> go.Fig
     figure, places = panels(list(frames), titled(title_of(summary["metric"].iloc[0]), heading), height=280)
     for (title, frame), place in zip(frames.items(), places, strict=True):
         for kind, rows in style.in_order(frame).groupby("perturbation", sort=False):
-            _curve(figure, place, rows["layer"], rows, plain(kind), colour_of(kind))
+            curve(figure, place, rows["layer"], rows, plain(kind), colour_of(kind))
             if floors:
                 rows = floors[title][floors[title]["perturbation"] == kind]
-                _curve(figure, place, rows["layer"], rows, "floor (unrelated text)", colour_of(kind), "dot", band=False)
+                curve(figure, place, rows["layer"], rows, "floor (unrelated text)", colour_of(kind), "dot", band=False)
                 figure.data[-1].legendrank = 2000
-        _name_axes(figure, place, "Layer", title_of(summary["metric"].iloc[0]) if place["col"] == 1 else "")
+        name_axes(figure, place, "Layer", title_of(summary["metric"].iloc[0]) if place["col"] == 1 else "")
     return _one_scale(figure)
 
 
@@ -105,8 +105,8 @@ def by_depth(summary: pd.DataFrame) -> go.Figure:
     figure, places = panels(list(frames), titled(title_of(summary["metric"].iloc[0]), heading))
     for frame, place in zip(frames.values(), places, strict=True):
         for model, rows in frame.groupby("model", sort=False):
-            _curve(figure, place, rows["depth"], rows, plain(model), colours[model])
-        _name_axes(
+            curve(figure, place, rows["depth"], rows, plain(model), colours[model])
+        name_axes(
             figure,
             place,
             "Relative depth (1 = last layer)",
@@ -121,10 +121,10 @@ def causal(summary: pd.DataFrame, score: str) -> go.Figure:
     figure, places = panels(titles, titled(f"Top heads by {plain(score)} score", heading), height=280)
     for rows, place in zip(frames.values(), places, strict=True):
         null = rows.assign(ci_low=rows["null_low"], ci_high=rows["null_high"])
-        _curve(figure, place, rows["k"], null, "random, same layers (95% of sets)", "#777777", "dash", "null_mean")
+        curve(figure, place, rows["k"], null, "random, same layers (95% of sets)", "#777777", "dash", "null_mean")
         kind = rows["perturbation"].iloc[0]
-        _curve(figure, place, rows["k"], rows, f"top heads, {plain(kind)}", colour_of(kind), value="recovery")
-        _name_axes(figure, place, "Heads patched together (count)", title_of("recovery"))
+        curve(figure, place, rows["k"], rows, f"top heads, {plain(kind)}", colour_of(kind), value="recovery")
+        name_axes(figure, place, "Heads patched together (count)", title_of("recovery"))
         figure.update_xaxes(tickvals=list(rows["k"]), **place)
     return figure
 
@@ -137,7 +137,7 @@ def shortlist(summary: pd.DataFrame) -> go.Figure:
         gains = rows.assign(mean=rows["gain_per_candidate"], ci_low=rows["gain_low"], ci_high=rows["gain_high"])
         costs = rows.assign(mean=rows["seconds"], ci_low=np.nan, ci_high=np.nan)
         for shown, place, title in zip((rows, gains, costs), places, titles, strict=True):
-            _curve(
+            curve(
                 figure,
                 place,
                 rows["candidates"],
@@ -146,7 +146,7 @@ def shortlist(summary: pd.DataFrame) -> go.Figure:
                 colour_of("hotflip"),
                 style.DASHES[index % len(style.DASHES)],
             )
-            _name_axes(figure, place, "Candidates (count, log scale)", title)
+            name_axes(figure, place, "Candidates (count, log scale)", title)
     figure.update_xaxes(type="log", tickvals=sorted(summary["candidates"].unique()))
     return figure.update_layout(showlegend=len(frames) > 1)
 
@@ -176,7 +176,7 @@ def attack_against_control(frame: pd.DataFrame) -> go.Figure:
                 pointpos=0,
                 **place,
             )
-        _name_axes(figure, place, "", title_of(metric))
+        name_axes(figure, place, "", title_of(metric))
     return figure.update_xaxes(type="category").update_layout(boxmode="group")
 
 
@@ -199,7 +199,7 @@ def score_against_response(frame: pd.DataFrame, correlations: pd.DataFrame, scor
     shown = ((rows, score) for rows in frames.values() for score in scores)
     for (rows, score), place in zip(shown, places, strict=True):
         heads = (rows["layer"].astype(str) + "." + rows["head"].astype(str)).to_numpy()
-        labelled = _standing_out(rows[[score, "value"]].to_numpy(float))
+        labelled = standing_out(rows[[score, "value"]].to_numpy(float))
         figure.add_scatter(
             x=rows[score],
             y=rows["value"],
@@ -215,11 +215,11 @@ def score_against_response(frame: pd.DataFrame, correlations: pd.DataFrame, scor
         )
         response = rows["response"].iloc[0]
         y = title_of("recovery" if response.endswith("recovery") else response) if place["col"] == 1 else ""
-        _name_axes(figure, place, f"{score.replace('_', '-').capitalize()} score (0 to 1)", y)
+        name_axes(figure, place, f"{score.replace('_', '-').capitalize()} score (0 to 1)", y)
     return figure.update_layout(showlegend=False)
 
 
-def _standing_out(points: np.ndarray, most: int = 5) -> np.ndarray:
+def standing_out(points: np.ndarray, most: int = 5) -> np.ndarray:
     """The points farthest from the middle, leaving out any whose label would cover an earlier one."""
     points = np.nan_to_num(points)
     scaled = (points - np.median(points, 0)) / np.maximum(np.ptp(points, axis=0), 1e-12)

@@ -8,7 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from perturbprop.graph.sites import SITES
-from perturbprop.results.figures import heatmaps, style
+from perturbprop.results.figures import curves, heatmaps, style
 from perturbprop.results.figures.style import plain, titled
 
 _KEYS = ["model", "perturbation", "rate", "metric"]
@@ -77,3 +77,32 @@ def cell_name(row: Mapping[str, Any]) -> str:
     if pd.notna(row.get("mark")):
         return f"{name} at {row['mark']}"
     return name if pd.isna(row["position"]) else f"{name} at position {int(row['position'])}"
+
+
+def direct_against_total(both: pd.DataFrame) -> go.Figure:
+    """Each cell's `recovery` against its `recovery_total`. The distance from the diagonal is what later layers add."""
+    heading, frames = style.facets(both, _KEYS)
+    figure, places = style.panels(list(frames), titled("Direct and total effect", heading), columns=2, height=420)
+    for rows, place in zip(frames.values(), places, strict=True):
+        points = rows[["recovery", "recovery_total"]].to_numpy(float)
+        names = np.array([cell_name(row).removeprefix("head ") for row in rows.to_dict("records")])
+        ends = [np.nanmin(points, initial=0), np.nanmax(points, initial=0)]
+        line = {"color": "#999", "dash": "dot", "width": 1}
+        figure.add_scatter(x=ends, y=ends, mode="lines", line=line, hoverinfo="skip", **place)
+        figure.add_scatter(
+            x=points[:, 0],
+            y=points[:, 1],
+            mode="markers+text",
+            text=np.where(curves.standing_out(points, 10), names, "").tolist(),
+            textposition="top center",
+            cliponaxis=False,
+            hovertext=names.tolist(),
+            hovertemplate="%{hovertext}: direct %{x:.3g}, total %{y:.3g}<extra></extra>",
+            marker={"color": rows["layer"], "coloraxis": "coloraxis", "size": 8},
+            **place,
+        )
+        x = "Direct effect on the logits (fraction of gap)"
+        x += "<br><sup>Where the total effect is nearer zero, later layers repair the direct one</sup>"
+        curves.name_axes(figure, place, x, "Total effect (fraction of gap)")
+    colours = {"colorscale": "Viridis", "colorbar": {"title": {"text": "Layer", "side": "right"}, "thickness": 14}}
+    return figure.update_layout(coloraxis=colours, showlegend=False, width=680 if len(frames) == 1 else None)
