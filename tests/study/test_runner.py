@@ -31,6 +31,7 @@ def test_a_study_gives_what_the_python_calls_give(study, model_folder, texts):
     assert (study.folder / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_adding_computes_only_what_is_new(model_folder, tmp_path, monkeypatch, no_report):
     out, other = tmp_path / "out", save_tiny(tmp_path / "other", "llama")
     cheap(model_folder, passages=9).run(out)
