@@ -7,7 +7,7 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from perturbprop.engine.architecture import affine, is_offloaded, linear_part
+from perturbprop.engine.architecture import affine, is_spread, linear_part
 from perturbprop.engine.kernels import product
 
 TOP = 5
@@ -19,7 +19,7 @@ def undefined_circuit(bridge: Any) -> str:
         return "copying needs embeddings as wide as the residual stream"
     if not hasattr(bridge, "ln_final") and bridge.cfg.normalization_type is not None:
         return "copying needs a residual stream that is not normalized after every addition"
-    if len({weight.device for weight in bridge.original_model.parameters()}) > 1 or is_offloaded(bridge):
+    if is_spread(bridge):
         return "copying needs all weights on one device"
     return ""
 

@@ -48,9 +48,10 @@ def stop_tokens(bridge: Any) -> frozenset[int]:
     return frozenset(token for token in found if token is not None)
 
 
-def is_offloaded(bridge: Any) -> bool:
-    """Whether a `device_map` keeps some weights out of memory until their module runs."""
-    return any(weight.is_meta for weight in bridge.original_model.parameters())
+def is_spread(bridge: Any) -> bool:
+    """Whether a `device_map` put the weights on several devices, or keeps some out of memory until they are used."""
+    devices = {device for device, _ in placements(bridge)}
+    return len(devices) > 1 or torch.device("meta") in devices
 
 
 def input_device(bridge: Any) -> torch.device:
@@ -81,8 +82,23 @@ def all_weights(bridge: Any) -> Iterator[Tensor]:
 
 
 def all_modules(bridge: Any) -> list[torch.nn.Module]:
-    """The bridge's own `modules()` leaves out the Hugging Face model's outer ones, such as its embedding dropout."""
-    return list(dict.fromkeys([*bridge.modules(), *bridge.original_model.modules()]))
+    """Every module of a bridge and its model.
+
+    The bridge's own `modules()` leaves out the Hugging Face model's outer ones, such as its embedding dropout. It also
+    builds each one's name, which for thousands of hook points takes longer than a short prompt's pass.
+    """
+    found = dict.fromkeys(waiting := [bridge, bridge.original_model])
+    while waiting:
+        children = [child for child in waiting.pop()._modules.values() if child is not None and child not in found]
+        found.update(dict.fromkeys(children))
+        waiting += children
+    return list(found)
+
+
+def placements(bridge: Any) -> set[tuple[torch.device, torch.dtype]]:
+    """The devices and dtypes that the weights have. An offloaded one is on the device `meta`."""
+    weights = (weight for module in all_modules(bridge) for weight in module._parameters.values())
+    return {(weight.device, weight.dtype) for weight in weights if weight is not None}
 
 
 def has_user_hooks(bridge: Any) -> bool:

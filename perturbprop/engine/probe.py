@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from perturbprop.engine.architecture import all_modules, hf_config, is_offloaded
+from perturbprop.engine.architecture import all_modules, hf_config, is_spread, placements
 from perturbprop.engine.base import Engine
 from perturbprop.engine.batch import Batch, Row
 from perturbprop.engine.fused.engine import FusedEngine
@@ -30,8 +30,7 @@ class Probe:
     def __init__(self, bridge: Any, context: int, budget: int) -> None:
         self.bridge, self.arguments = bridge, (bridge, context, budget)
         modules = [(id(module), id(vars(module).get("forward"))) for module in all_modules(bridge)]
-        weights = [(weight.device, weight.dtype) for weight in bridge.original_model.parameters()]
-        structure = hash((*modules, *weights, bridge.compatibility_mode))
+        structure = hash((*modules, frozenset(placements(bridge)), bridge.compatibility_mode))
         if bridge not in _VERDICTS or _VERDICTS[bridge].structure != structure:
             _VERDICTS[bridge] = Verdicts(structure)
 
@@ -54,7 +53,7 @@ class Probe:
     @property
     def shortcuts(self) -> Shortcuts:
         def find() -> Shortcuts:
-            if is_offloaded(self.bridge) or len({w.device for w in self.bridge.original_model.parameters()}) > 1:
+            if is_spread(self.bridge):
                 return Shortcuts()
             unembeds = self._agrees(HooksEngine, Shortcuts(unembeds=True))
             options = [Shortcuts(unembeds, True, tuples) for tuples in (False, True) if hf_config(self.bridge)]

@@ -9,7 +9,7 @@ from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.engine.architecture import affine, is_offloaded, layers_with, linear_part, unit_counts
+from perturbprop.engine.architecture import affine, is_spread, layers_with, linear_part, unit_counts
 from perturbprop.engine.base import Engine
 from perturbprop.errors import InputError
 from perturbprop.graph.edges import INPUT, Graph
@@ -29,7 +29,7 @@ class Stream:
         bridge, counts = engine.bridge, unit_counts(engine.bridge)
         if len(engine.attention_layers) < engine.n_layers:
             raise InputError(f"Edges join heads and MLPs, and some layers of {name} have no attention: patch nodes.")
-        if is_offloaded(bridge) or len({weight.device for weight in bridge.original_model.parameters()}) > 1:
+        if is_spread(bridge):
             raise InputError(f"Edges need all weights of {name} on one device: load it without a device_map.")
         has_mlps = bool(layers_with(bridge, "mlp_out"))
         self.kinds = [kind for kind in READ_AT if has_mlps or kind != "mlp"]

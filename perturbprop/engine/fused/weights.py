@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from perturbprop.engine.architecture import affine, hf_config, is_offloaded
+from perturbprop.engine.architecture import affine, hf_config, is_spread, placements
 from perturbprop.engine.kernels import Linear, gelu_tanh
 
 Map = Callable[[Tensor], Tensor]
@@ -48,10 +48,7 @@ def unsupported_structure(bridge: Any) -> str | None:
         ours = kind.__module__.startswith(("torch.nn.", "transformers.")) and kind.__name__ in known
         if not ours and not kind.__module__.startswith("transformer_lens."):
             return f"it has an unknown submodule, {kind.__name__}"
-    if (
-        is_offloaded(bridge)
-        or len({(weight.device, weight.dtype) for weight in bridge.original_model.parameters()}) > 1
-    ):
+    if is_spread(bridge) or len(placements(bridge)) > 1:
         return "its weights are offloaded, or spread over several devices or dtypes"
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         return "it uses a sliding window"
