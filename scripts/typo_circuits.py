@@ -12,6 +12,11 @@ from perturbprop.results.files import save_table
 LENGTH, FOLLOWING = 12, 4
 SIZES = [10, 30, 100, 300, 1000, 3000, 10_000]
 
+
+def shared(first, second):
+    return len(first.frame[:100].merge(second.frame[:100], on=["sender", "receiver"]))
+
+
 passages, out = passages_and_output(__doc__, 96, "outputs/typo_circuits.csv")
 model = pp.load_model("gpt2")
 texts, words = [], []
@@ -33,14 +38,9 @@ for kind, own in pairs.items():
     pp.save_figure(circuit.plot(edges=40), out.with_name(f"typo_circuit_{kind}.png"))
     curve = pp.faithfulness(model, own[half:], "kl", circuit, sizes=SIZES).summary()
     rows.append(curve.assign(found_on=kind))
-    strongest = set(zip(*circuit.frame[["sender", "receiver"]][:100].to_numpy().T, strict=True))
-    other_half = pp.find_circuit(model, own[half:], "kl", verify=0).frame[["sender", "receiver"]][:100]
-    print(
-        f"Of its best 100 edges, the other half of the passages has {len(strongest & set(map(tuple, other_half.to_numpy())))}"
-    )
+    print(f"The other half has {shared(circuit, pp.find_circuit(model, own[half:], verify=0))} of its best 100 edges")
 for first, second in itertools.permutations(pairs, 2):
-    shared = best[first].frame[:100].merge(best[second].frame[:100], on=["sender", "receiver"])
-    print(f"{first} and {second} share {len(shared)} of their best 100 edges")
+    print(f"{first} and {second} share {shared(best[first], best[second])} of their best 100 edges")
     rows.append(
         pp.faithfulness(model, pairs[second][half:], "kl", best[first], sizes=300).summary().assign(found_on=first)
     )

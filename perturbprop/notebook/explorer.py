@@ -1,108 +1,159 @@
 """`explore`: a heatmap of heads, on which a click inspects a head."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from importlib.resources import files
 from typing import Any
 
+import anywidget
 import ipywidgets as widgets
-from plotly.graph_objects import Figure, FigureWidget
+import numpy as np
+import traitlets
 
 from perturbprop.analyses.comparison import compare
 from perturbprop.analyses.patching.patch import patch
 from perturbprop.engine.architecture import layers_with
-from perturbprop.engine.model import ModelLike, as_model
-from perturbprop.errors import check_index
-from perturbprop.inputs.display import visible
+from perturbprop.engine.model import Model, ModelLike, as_model
+from perturbprop.errors import InputError, check_index
+from perturbprop.inputs.display import as_html, direction, visible
 from perturbprop.inputs.pairs import Pairs
-from perturbprop.notebook.inspector import Inspector, Kept
-from perturbprop.results.figures.heatmaps import plot_heads
-from perturbprop.results.figures.style import TITLES
+from perturbprop.notebook.inspector import Inspector, Kept, state_of
+from perturbprop.notebook.overview import Panels, head_panels, overview_html
 from perturbprop.results.heads import SCORES, HeadScores
 
 _THIS_PAIR = "entropy change, this pair"
+_STYLE = files(__package__).joinpath("explorer.css").read_text("utf-8")
+
+
+class _Screen(anywidget.AnyWidget):
+    """Everything that is drawn is in these two values, so a new view, or a reloaded page, shows the same."""
+
+    _esm = files(__package__).joinpath("explorer.js").read_text("utf-8")
+    _css = _STYLE
+    overview = traitlets.Unicode().tag(sync=True)
+    head = traitlets.Dict().tag(sync=True)
 
 
 class Explorer(widgets.VBox):
     """The widget. `inspection` is the head on show; `pair` and `measure` are its two menus."""
 
-    def __init__(self, model: ModelLike, pairs: Pairs, scores: HeadScores | None, measures: Mapping[str, Any]) -> None:
-        self._pairs, self._inspector = pairs, Inspector(model, pairs.protocol, scores, Kept())
-        makers: dict[str, Callable[[], Figure]] = {
-            "entropy change, all pairs": lambda: compare(
-                model, pairs, levels="attention", progress=False
-            ).attention.plot(),
-            "KL recovery, all pairs (estimated)": lambda: patch(
-                model, pairs, method="attribution", progress=False
-            ).plot(),
-            **{f"{score.replace('_', '-')} score": partial(self._inspector.scores.plot, score) for score in SCORES},
-            **{name: partial(Figure, plot_heads(values)) for name, values in measures.items()},
+    def __init__(self, model: Model, pairs: Pairs, scores: HeadScores | None, measures: Mapping[str, Any]) -> None:
+        self._model, self._pairs, self._scores = model, pairs, scores
+        self._inspector = Inspector(model, pairs.protocol, scores, Kept(state_of(model)))
+        given = {name: head_panels(name, values, model) for name, values in measures.items()}
+        self._measures: dict[str, Callable[[], Panels]] = {
+            _THIS_PAIR: self._entropy_of_pair,
+            "entropy change, all pairs": lambda: self._of(compare(model, pairs, levels="attention", progress=False)),
+            "KL recovery, all pairs (estimated)": lambda: self._of(
+                patch(model, pairs, method="attribution", progress=False)
+            ),
+            **{
+                f"{score.replace('_', '-')} score": lambda score=score: self._of(self._inspector.scores.matrix(score))  # type: ignore[misc]
+                for score in SCORES
+            },
+            **{str(name): lambda panels=panels: panels for name, panels in given.items()},  # type: ignore[misc]
         }
-        self._figures = {name: cache(make) for name, make in makers.items()}
-        self._pair_figure = cache(self._entropy_of_pair)
-
+        self._overviews: dict[tuple[str, int | None], str] = {}
         names = [(f"{pair.sample}: {visible(pair.clean_text[:40])}", index) for index, pair in enumerate(pairs)]
-        self.pair = widgets.Dropdown(options=names, description="Pair", layout={"width": "26em"})
-        self.measure = widgets.Dropdown(options=[_THIS_PAIR, *makers], description="Measure", layout={"width": "26em"})
-        self.heatmap, self._facts, self._diff = FigureWidget(), widgets.HTML(layout={"flex": "1"}), widgets.HTML()
+        menu = {"width": "26em", "max_width": "100%"}
+        self.pair = widgets.Dropdown(options=names, description="Pair", layout=menu)
+        self.measure = widgets.Dropdown(options=list(self._measures), description="Measure", layout=menu)
+        self._screen = _Screen()
         start = self._inspector.scores.frame.sort_values("induction", na_position="first").iloc[-1]
-        self.inspection = self._inspector.inspect(pairs[0], int(start["layer"]), int(start["head"]))
-        self._patterns = FigureWidget(self.inspection.plot())
-        self._diff.value = pairs[0]._repr_html_()
-        self._show_measure()
-        self.pair.observe(self._show_pair, "value")
-        self.measure.observe(self._show_measure, "value")
-        overview = widgets.HBox([widgets.Box([self.heatmap], layout={"flex": "none"}), self._facts])
-        super().__init__([widgets.HBox([self.pair, self.measure]), overview, self._patterns, self._diff])
+        self.select(int(start["layer"]), int(start["head"]))
+        for dropdown in (self.pair, self.measure):
+            dropdown.observe(lambda _: self._respond(self._head), "value")
+        self._screen.on_msg(lambda _, clicked, __: self._respond(tuple(clicked)))
+        super().__init__([widgets.HBox([self.pair, self.measure], layout={"flex_flow": "row wrap"}), self._screen])
 
-    def _entropy_of_pair(self, index: int) -> Figure:
-        pair = self._pairs[index]
+    def _of(self, values: Any) -> Panels:
+        return head_panels(self.measure.value, values, self._model)
+
+    def _entropy_of_pair(self) -> Panels:
+        pair = self._pairs[self.pair.value]
         clean, perturbed = self._inspector.entropy(pair)[..., pair.compared_rows].nanmean(-1)
-        return plot_heads(perturbed - clean, title="Click a head", label=TITLES["entropy_delta"], signed=True)
+        return self._of(perturbed - clean)
 
-    def _show_measure(self, _: Any = None) -> None:
-        name = self.measure.value
-        figure = self._pair_figure(self.pair.value) if name == _THIS_PAIR else self._figures[name]()
-        self.heatmap.data = ()
-        self.heatmap.add_traces(figure.data)
-        self.heatmap.layout = figure.layout
-        # A shape moves without the heatmap being drawn again, which a marker would not.
-        self.heatmap.add_shape(type="rect", line={"color": "black", "width": 2}, fillcolor="rgba(0,0,0,0)", opacity=1)
-        for trace in self.heatmap.select_traces({"type": "heatmap"}):
-            trace.on_click(self._clicked)
-        self._show_choice()
+    def _respond(self, head: tuple[int, ...]) -> None:
+        """Act on the user's choice. A failure is shown where its result would have been."""
+        try:
+            if head[0] in layers_with(self._model.bridge, "pattern"):
+                self.select(*head)
+        except (Exception, KeyboardInterrupt) as error:
+            why = "Interrupted: click a head, or choose again." if isinstance(error, KeyboardInterrupt) else str(error)
+            self._screen.overview = f'<p class="pp-note">{as_html(why)}</p>'
 
-    def _clicked(self, trace: Any, points: Any, state: Any) -> None:
-        if points.xs and int(points.ys[0]) in layers_with(self._inspector.model.bridge, "pattern"):
-            self.select(int(points.ys[0]), int(points.xs[0]))
+    def select(self, layer: int, head: int) -> None:
+        """Inspect a head, as a click on its cell does.
 
-    def _show_pair(self, _: Any) -> None:
-        self._diff.value = self._pairs[self.pair.value]._repr_html_()
-        self.select(self.inspection.info["layer"], self.inspection.info["head"], same_pair=False)
-        if self.measure.value == _THIS_PAIR:
-            self._show_measure()
+        Args:
+            layer: Its layer, from 0.
+            head: Its number in that layer, from 0.
+        """
+        check_index("layer", layer, self._model.n_layers)
+        check_index("head", head, self._model.n_heads)
+        if (state := state_of(self._model)) != self._inspector.kept.state:
+            self._inspector, self._overviews = (
+                Inspector(self._model, self._pairs.protocol, self._scores, Kept(state)),
+                {},
+            )
+        index, measure, screen = self.pair.value, self.measure.value, self._screen
+        key = measure, index if measure == _THIS_PAIR else None
+        # What belongs to an earlier choice goes before anything slow begins.
+        screen.overview = self._overviews.get(key, '<p class="pp-note">Computing…</p>')
+        if screen.head.get("pair") != index:
+            screen.head = {}
+        self.inspection, self._head = self._inspector.inspect(self._pairs[index], layer, head), (layer, head)
+        frame = self.inspection.frame
+        screen.head = {
+            "pair": index,
+            "name": f"{layer}.{head}",
+            "facts": self.inspection.facts_html(),
+            "diff": self._pairs[index]._repr_html_(),
+            "direction": direction(self._pairs[index].clean_text),
+            "labels": [list(map(visible, frame[f"{side}_token"])) for side in ("clean", "perturbed")],
+            "positions": [frame[name].tolist() for name in ("position", "perturbed_position")],
+            "edited": frame["edited"].tolist(),
+            "entropy": [frame[f"entropy_{side}"].fillna(0).round(3).tolist() for side in ("clean", "perturbed")],
+            "patterns": self.inspection.patterns.astype(np.float32).tobytes(),
+        }
+        if key not in self._overviews:
+            self._overviews[key] = overview_html(self._measures[measure](), self._model)
+        screen.overview = self._overviews[key]
 
-    def _show_choice(self) -> None:
-        self._facts.value = self.inspection.facts_html()
-        x, y = self.inspection.info["head"], self.inspection.info["layer"]
-        self.heatmap.layout.shapes[-1].update(x0=x - 0.5, x1=x + 0.5, y0=y - 0.5, y1=y + 0.5)
+    def _ipython_display_(self) -> None:
+        """The widget, and a still of it that shows only where the widget cannot, as in a saved notebook."""
+        from IPython.display import display
 
-    def select(self, layer: int, head: int, same_pair: bool = True) -> None:
-        """Inspect a head, as a click on its cell does."""
-        check_index("layer", layer, self._inspector.model.n_layers)
-        check_index("head", head, self._inspector.model.n_heads)
-        self.inspection = self._inspector.inspect(self._pairs[self.pair.value], layer, head)
-        self._show_choice()  # first, so that the browser draws it while the patterns are being sent
-        with self._patterns.batch_update():
-            self.inspection.draw_into(self._patterns, tokens=not same_pair)
+        still = (
+            f'<style>{_STYLE}</style><div class="pp-still"><p class="pp-note">The explorer as it first showed '
+            f"{as_html(self.measure.value)}. Run the cell to use it.</p>{self._screen.overview}"
+            f"{self._screen.head.get('facts', '')}{self._screen.head.get('diff', '')}</div>"
+        )
+        display(self._repr_mimebundle_(), raw=True)
+        display({"text/html": still, "text/plain": ""}, raw=True)
 
 
 def explore(
     model: ModelLike, pairs: Pairs, *, scores: HeadScores | None = None, measures: Mapping[str, Any] | None = None
 ) -> Explorer:
-    """A notebook widget. Each pair and measure is computed when first shown, and kept.
+    """A notebook widget: a heatmap of heads, and for the head that you click, its attention on both sides.
 
-    `measures` adds your own to the menu: per-head results or [layer, head] tensors, by name.
+    Each pair and measure is computed when first shown, and kept until the model's weights or hooks change.
+
+    Args:
+        model: A `Model` or a `TransformerBridge`.
+        pairs: The pairs to choose from.
+        scores: The result of `head_scores` for this model. By default it is scored on the bundled sample.
+        measures: Your own for the menu, by name: per-head results, or [layer, head] tensors.
+
+    Returns:
+        The widget. Its `select(layer, head)` does what a click does, and `inspection` is the head on show.
+
+    Example:
+        >>> pp.explore(model, pairs, measures={"recovery": pp.patch(model, pairs)})
     """
     model = as_model(model)
     model.check(pairs)
+    if not isinstance(measures, Mapping | None):
+        raise InputError(f"measures must be a dict by name, not a {type(measures).__name__}: give {{'mine': result}}.")
     return Explorer(model, pairs, scores, measures or {})

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,14 +13,14 @@ from torch import Tensor
 
 from perturbprop.analyses.copying import TOP, OVCircuits, undefined_circuit
 from perturbprop.analyses.heads import head_scores
-from perturbprop.engine.architecture import has_user_hooks, layers_with
+from perturbprop.engine.architecture import all_modules, has_user_hooks, layers_with
 from perturbprop.engine.model import Model, ModelLike, as_model
 from perturbprop.errors import InputError, check_index
 from perturbprop.graph.sites import hook_names
 from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.texts import load_texts
 from perturbprop.maths.metrics import merge_keys, span_entropy
-from perturbprop.results.heads import HeadScores
+from perturbprop.results.heads import HeadScores, check_model
 from perturbprop.results.inspection import HeadInspection
 
 KEPT_BYTES = 1 << 30
@@ -28,21 +28,38 @@ SOURCES = 3  # how many of each side's most attended tokens are put through the 
 Patterns = Float[Tensor, "side layer head query key"]
 
 
-class Kept:
-    """What has been computed for a model, for as long as its weights stay as they are."""
+class Attended(NamedTuple):
+    patterns: Patterns  # between aligned tokens, with keys summed into the spans that end at them
+    received: list[Float[Tensor, "layer head key"]]  # by side: each single token's attention, summed over the queries
 
-    def __init__(self, weights: Any = None) -> None:
-        self.weights = weights
+
+def state_of(model: Model) -> tuple[Any, ...]:
+    """Changes when the model's weights do. What a hook does cannot be read, so its effect on a few tokens stands in."""
+    if not has_user_hooks(model.bridge):
+        return model.weight_sketch()
+    with model.session() as engine:
+        (run,) = engine.run([torch.arange(1, min(24, engine.context))])
+    hooks = [
+        key for module in all_modules(model.bridge) for key in (*module._forward_hooks, *module._forward_pre_hooks)
+    ]
+    return *model.weight_sketch(), *hooks, run.prediction.output.cpu().numpy().tobytes()
+
+
+class Kept:
+    """What has been computed for a model, for as long as its `state_of` stays the same."""
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
         self.scores: dict[str, HeadScores] = {}
-        self.patterns: OrderedDict[Any, Patterns] = OrderedDict()
+        self.attended: OrderedDict[Any, Attended] = OrderedDict()
 
 
 class Inspector:
     def __init__(self, model: Model, protocol: str, scores: HeadScores | None, kept: Kept) -> None:
-        if scores is not None and not (
-            isinstance(scores, HeadScores) and scores.matrix("copying").shape == (model.n_layers, model.n_heads)
-        ):
-            raise InputError("scores must be the result of pp.head_scores for this model.")
+        if scores is not None:
+            if not isinstance(scores, HeadScores):
+                raise InputError(f"scores must be the result of pp.head_scores, not a {type(scores).__name__}.")
+            check_model(scores.frame, model.name, model.n_layers, model.n_heads, "scores")
         self.model, self.protocol, self.given, self.kept = model, protocol, scores, kept
 
     @cached_property
@@ -54,30 +71,32 @@ class Inspector:
             )
         return self.given or self.kept.scores[self.protocol]
 
-    def patterns(self, pair: Pair) -> Patterns:
-        """Both sides' attention between aligned tokens, with keys summed into the spans that end at them."""
-        key, kept = tuple(part.numpy().tobytes() for part in (*pair.tokens, pair.alignment)), self.kept.patterns
+    def attended(self, pair: Pair) -> Attended:
+        key, kept = tuple(part.numpy().tobytes() for part in (*pair.tokens, pair.alignment)), self.kept.attended
         if key not in kept:
             if not len(pair.alignment):
                 raise InputError("No token of this pair is aligned, so there is nothing to lay side by side.")
-            while kept and sum(old.nbytes for old in kept.values()) > KEPT_BYTES:
+            while kept and sum(old.patterns.nbytes for old in kept.values()) > KEPT_BYTES:
                 kept.popitem(last=False)
-            merged = torch.full((2, self.model.n_layers, self.model.n_heads, *[len(pair.alignment)] * 2), torch.nan)
+            heads = self.model.n_layers, self.model.n_heads
+            merged = torch.full((2, *heads, *[len(pair.alignment)] * 2), torch.nan)
+            received = [torch.zeros(*heads, len(tokens)) for tokens in pair.tokens]
             with self.model.session() as engine:
                 names = hook_names(["pattern"], engine.attention_layers)
                 # A side at a time, and each layer freed as it is merged: long texts' patterns take gigabytes.
                 for side, ends in enumerate(pair.alignment.to(engine.device).T):
                     patterns = engine.run([pair.tokens[side]], names)[0].activations
                     for layer, name in zip(engine.attention_layers, names, strict=True):
-                        merged[side, layer] = merge_keys(patterns.pop(name)[:, ends].float(), ends)
-            kept[key] = merged
+                        rows = patterns.pop(name)[:, ends].float()
+                        merged[side, layer], received[side][layer] = merge_keys(rows, ends), rows.sum(1)
+            kept[key] = Attended(merged, received)
         return kept[key]
 
     def entropy(
         self, pair: Pair, layer: Any = slice(None), head: Any = slice(None)
     ) -> Float[Tensor, "side *heads span"]:
         """Per aligned token. The first has only itself to attend to, and so none."""
-        patterns = self.patterns(pair)[:, layer, head]
+        patterns = self.attended(pair).patterns[:, layer, head]
         return torch.nn.functional.pad(
             span_entropy(patterns, torch.arange(patterns.shape[-1]), 1), (1, 0), value=torch.nan
         )
@@ -85,7 +104,10 @@ class Inspector:
     def inspect(self, pair: Pair, layer: int, head: int) -> HeadInspection:
         if layer not in (attending := layers_with(self.model.bridge, "pattern")):
             raise InputError(f"Layer {layer} of {self.model.name} has no attention: choose from {attending}.")
-        patterns, entropy = self.patterns(pair)[:, layer, head], self.entropy(pair, layer, head).double().numpy()
+        patterns, entropy = (
+            self.attended(pair).patterns[:, layer, head],
+            self.entropy(pair, layer, head).double().numpy(),
+        )
         rows = np.arange(len(pair.alignment))
         frame = pd.DataFrame(
             {
@@ -107,22 +129,23 @@ class Inspector:
             "head": head,
             "heads": self.model.n_layers * self.model.n_heads,
         }
-        return HeadInspection(frame, info, patterns.numpy().copy(), scores, self._promoted(pair, layer, head, patterns))
+        return HeadInspection(frame, info, patterns.numpy().copy(), scores, self._promoted(pair, layer, head))
 
     @cached_property
     def _score_table(self) -> pd.DataFrame:
         return self.scores.summary()
 
-    def _promoted(self, pair: Pair, layer: int, head: int, patterns: Float[Tensor, "side query key"]) -> pd.DataFrame:
+    def _promoted(self, pair: Pair, layer: int, head: int) -> pd.DataFrame:
         """What the OV circuit promotes for the most attended tokens, apart from the sink at position 0."""
         columns = ["side", "position", "token", "promotes"]
         if undefined_circuit(self.model.bridge):
             return pd.DataFrame(columns=columns)
         sources: dict[int, tuple[str, int]] = {}
-        for side, name in enumerate(("clean", "perturbed")):
-            for row in (patterns[side, :, 1:].sum(0).argsort(descending=True)[:SOURCES] + 1).tolist():
-                position = int(pair.alignment[row, side])
-                sources.setdefault(int(pair.tokens[side][position]), (name, position))
+        for name, tokens, received in zip(
+            ("clean", "perturbed"), pair.tokens, self.attended(pair).received, strict=True
+        ):
+            for position in (received[layer, head, 1:].argsort(descending=True)[:SOURCES] + 1).tolist():
+                sources.setdefault(int(tokens[position]), (name, position))
         circuits, vocabulary = OVCircuits(self.model.bridge, self.protocol), pair.vocabulary
         with torch.no_grad():
             best = (
@@ -143,18 +166,26 @@ _KEPT: WeakKeyDictionary[Any, Kept] = WeakKeyDictionary()
 def inspect_head(
     model: ModelLike, pair: Pair, layer: int, head: int, *, scores: HeadScores | None = None
 ) -> HeadInspection:
-    """Clean and perturbed attention, their difference, entropy per token, the head's scores and what it promotes.
+    """One head on one pair: clean and perturbed attention, entropy per token, its scores and what it promotes.
 
-    Without `scores`, the first call on a model scores all its heads on the bundled sample.
+    Args:
+        model: A `Model` or a `TransformerBridge`.
+        pair: One pair, such as `pairs[0]`.
+        layer: The head's layer, from 0.
+        head: Its number in that layer, from 0.
+        scores: The result of `head_scores` for this model. Without it, the first call scores the bundled sample.
+
+    Returns:
+        One row per aligned token, with `patterns`, `scores` and `promoted`.
+
+    Example:
+        >>> pp.inspect_head(model, pairs[0], layer=5, head=5).plot()
     """
     model = as_model(model)
     model.check(pair, single=True)
     check_index("layer", layer, model.n_layers)
     check_index("head", head, model.n_heads)
-    kept = Kept(model.weight_sketch())
-    # What a hook does cannot be known to have stayed the same.
-    if not has_user_hooks(model.bridge):
-        if model.bridge not in _KEPT or _KEPT[model.bridge].weights != kept.weights:
-            _KEPT[model.bridge] = kept
-        kept = _KEPT[model.bridge]
-    return Inspector(model, pair.protocol, scores, kept).inspect(pair, layer, head)
+    state = state_of(model)
+    if model.bridge not in _KEPT or _KEPT[model.bridge].state != state:
+        _KEPT[model.bridge] = Kept(state)
+    return Inspector(model, pair.protocol, scores, _KEPT[model.bridge]).inspect(pair, layer, head)

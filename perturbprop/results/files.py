@@ -13,6 +13,7 @@ import pandas as pd
 
 from perturbprop.errors import InputError, check_choice
 from perturbprop.inputs.formulas import guarded
+from perturbprop.results.figures.style import CONFIG
 
 TABLE_FORMATS = (".csv", ".parquet", ".jsonl")
 
@@ -76,7 +77,7 @@ def save_figure(figure: Any, path: str | os.PathLike[str], width: int | None = N
         raise InputError("Exporting images needs the export extra: run pip install '.[export]' in the checkout.")
     with replacing(target) as scratch:
         if kind == "html":
-            figure.write_html(scratch, config={"showSendToCloud": False})
+            figure.write_html(scratch, config=CONFIG)
         else:
             import kaleido
 

@@ -57,6 +57,15 @@ class HeadScores(Table):
         return heatmaps.of_summary(summary, "mean", "score", signed=False)
 
 
+def check_model(rows: pd.DataFrame, name: str, n_layers: int, n_heads: int, what: str) -> None:
+    """Refuse per-head rows of another model. `gpt2` and `openai-community/gpt2` are taken for one."""
+    found = {str(one).rsplit("/", 1)[-1].lower() for one in rows["model"].unique()}
+    if found != {name.rsplit("/", 1)[-1].lower()} or rows["layer"].max() >= n_layers or rows["head"].max() >= n_heads:
+        raise InputError(
+            f"{what} came from {', '.join(rows['model'].unique())}, not from {name}: compute it on this model."
+        )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class HeadRelation(Table):
     """One row per head and response, with the head's four scores beside its mean response."""

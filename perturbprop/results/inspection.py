@@ -29,12 +29,8 @@ class HeadInspection(Table):
         return rows[["metric", "mean", "ci_low", "ci_high", "rank"]].astype({"rank": "Int64"})
 
     def plot(self) -> Figure:
-        return self.draw_into(patterns.empty_figure())
-
-    def draw_into(self, figure: Figure, tokens: bool = True) -> Figure:
-        """Put this head into a figure that `plot` made. Without `tokens`, the figure already shows this pair's."""
         title = f"Head {self.info['layer']}.{self.info['head']} of {self.info['model']}"
-        return patterns.fill(figure, title, self.frame, self.patterns, tokens)
+        return patterns.of_head(title, self.frame, self.patterns)
 
     def facts_html(self) -> str:
         def token(text: str) -> str:
@@ -54,7 +50,7 @@ class HeadInspection(Table):
         ]
         promoted = [
             [
-                f"<span style='white-space:nowrap'>{token(row.token)} ({row.side} {row.position})</span>",
+                f"{token(row.token)} ({row.side} position {row.position})",
                 " ".join(map(token, row.promotes)),
             ]
             for row in self.promoted.itertuples()

@@ -10,7 +10,7 @@ from plotly.graph_objects import Figure
 
 from perturbprop.errors import InputError, check_choice
 from perturbprop.maths import stats
-from perturbprop.results.figures import curves, sweeps
+from perturbprop.results.figures import curves, style, sweeps
 from perturbprop.results.table import Table, describe, largest_first, significance, split, spread, stacked
 
 DIRECTIONS = ("clean_to_perturbed", "perturbed_to_clean")
@@ -145,9 +145,7 @@ class Patching(Table):
         usual = "change" if "change" in summary else "recovery" if summary["recovery"].notna().any() else "effect"
         value = value or usual  # type: ignore[assignment]
         check_choice("value", value, [name for name in ("recovery", "effect", "change") if name in summary])
-        if value != "recovery":
-            summary = summary.assign(**{f"ci_{end}": summary.get(f"{value}_{end}", np.nan) for end in ("low", "high")})
-        return sweeps.of_sweep(summary, str(value), self.info)
+        return sweeps.of_sweep(style.with_interval(summary, str(value)), str(value), self.info)
 
 
 def _p_values(observed: Float[np.ndarray, " k"], null: Float[np.ndarray, "draw k"]) -> Float[np.ndarray, " k"]:

@@ -27,6 +27,11 @@ def as_matrix(values: Any) -> Float[np.ndarray, "layer head"]:
     return matrix
 
 
+def head_rows(matrix: Float[np.ndarray, "layer head"]) -> pd.DataFrame:
+    layer, head = np.indices(matrix.shape).reshape(2, -1)
+    return pd.DataFrame({"layer": layer, "head": head, "value": matrix.ravel()})
+
+
 def plot_heads(values: Any, *, title: str | None = None, label: str = "value", signed: bool | None = None) -> go.Figure:
     """A layer-by-head heatmap of a per-head result or a [layer, head] tensor. A dict of tensors shares one scale.
 
@@ -35,11 +40,8 @@ def plot_heads(values: Any, *, title: str | None = None, label: str = "value", s
     if hasattr(values, "summary"):
         figure = getattr(values, "attention", values).plot()
         return figure if title is None else figure.update_layout(title_text=plain(title))
-    frames = {}
-    for name, one in (values if isinstance(values, Mapping) else {"": values}).items():
-        matrix = as_matrix(one)
-        layer, head = np.indices(matrix.shape).reshape(2, -1)
-        frames[plain(name)] = pd.DataFrame({"layer": layer, "head": head, "value": matrix.ravel()})
+    matrices = values if isinstance(values, Mapping) else {"": values}
+    frames = {plain(name): head_rows(as_matrix(one)) for name, one in matrices.items()}
     negative = any((frame["value"] < 0).any() for frame in frames.values())
     return grids(frames, "value", plain(title or ""), plain(label), negative if signed is None else signed)
 
@@ -157,7 +159,7 @@ def _heatmap(rows: pd.DataFrame, value: str, keys: Sequence[str], y: np.ndarray,
     shape = (y.max() - y.min() + 1, x.max() - x.min() + 1)
     z, text = np.full(shape, np.nan), np.full(shape, "", dtype=object)
     z[y - y.min(), x - x.min()] = rows[value].to_numpy(float)
-    text[y - y.min(), x - x.min()] = [_hover(row, value, keys) for row in rows.to_dict("records")]
+    text[y - y.min(), x - x.min()] = [hover_text(row, value, keys) for row in rows.to_dict("records")]
     return go.Heatmap(
         z=z,
         x=np.arange(x.min(), x.max() + 1).tolist(),
@@ -168,7 +170,7 @@ def _heatmap(rows: pd.DataFrame, value: str, keys: Sequence[str], y: np.ndarray,
     )
 
 
-def _hover(row: Mapping[str, Any], value: str, keys: Sequence[str]) -> str:
+def hover_text(row: Mapping[str, Any], value: str, keys: Sequence[str]) -> str:
     number = row.get("mean", row[value])
     lines = [", ".join(f"{key} {plain(row[key])}" for key in keys), "missing" if pd.isna(number) else f"{number:.3g}"]
     if not pd.isna(row.get("ci_low")):

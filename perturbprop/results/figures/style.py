@@ -8,8 +8,9 @@ from html import escape
 from typing import Any
 
 import pandas as pd
+from plotly import graph_objects
 from plotly.colors import hex_to_rgb
-from plotly.graph_objects import Figure, layout
+from plotly.graph_objects import layout
 from plotly.subplots import make_subplots
 
 from perturbprop.inputs.display import visible
@@ -76,6 +77,22 @@ _TEMPLATE = layout.Template(
 )
 
 
+CONFIG = {"showSendToCloud": False, "displaylogo": False, "toImageButtonOptions": {"format": "svg"}}
+
+
+class Figure(graph_objects.Figure):
+    """A Plotly figure that is shown without the button that uploads it, since it may hold the user's texts."""
+
+    def show(self, *arguments: Any, config: Mapping[str, Any] | None = None, **options: Any) -> Any:
+        return super().show(*arguments, config=CONFIG | dict(config or {}), **options)
+
+    def _ipython_display_(self) -> None:
+        self.show()
+
+    def _repr_mimebundle_(self, *arguments: Any, **options: Any) -> Any:
+        return super()._repr_mimebundle_(*arguments, config=CONFIG, **options)
+
+
 def plain(text: object) -> str:
     """Text that Plotly and MathJax will not read as markup, and that cannot reorder its neighbours."""
     shown = escape(visible(str(text)), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
@@ -135,15 +152,23 @@ def panels(
     rows = math.ceil(len(titles) / columns)
     inner = rows * height + (rows - 1) * GAP
     spacing = {"vertical_spacing": GAP / inner, "horizontal_spacing": 0.27 / max(3, columns)}
-    figure = make_subplots(rows, columns, subplot_titles=list(titles), **spacing | options)
+    figure = make_subplots(rows, columns, subplot_titles=list(titles), figure=Figure(), **spacing | options)
     figure.update_annotations(font_size=13)
-    figure.update_layout(
-        template=_TEMPLATE,
-        margin=MARGIN,
-        height=inner + MARGIN["t"] + MARGIN["b"],
-        title={"text": heading, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 14}, "font_size": 15},
-    )
+    figure.update_layout(margin=MARGIN, **frame(heading, inner + MARGIN["t"] + MARGIN["b"]))
     return figure, [{"row": index // columns + 1, "col": index % columns + 1} for index in range(len(titles))]
+
+
+def frame(heading: str, height: float) -> dict[str, Any]:
+    """The layout that every figure has."""
+    title = {"text": heading, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 14}, "font": {"size": 15}}
+    return {"template": _TEMPLATE, "height": height, "title": title}
+
+
+def with_interval(summary: pd.DataFrame, value: str) -> pd.DataFrame:
+    """A sweep's summary in which `ci_low` and `ci_high` belong to `value`, and not to the recovery."""
+    if value in ("mean", "recovery"):
+        return summary
+    return summary.assign(**{f"ci_{end}": summary.get(f"{value}_{end}", math.nan) for end in ("low", "high")})
 
 
 def in_order(frame: pd.DataFrame) -> pd.DataFrame:
