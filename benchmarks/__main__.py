@@ -5,11 +5,11 @@ os.environ.setdefault("TQDM_DISABLE", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import perturbprop as pp
-from benchmarks import architectures, attacks, interfaces, levels, limits, studies, sweeps
+from benchmarks import architectures, attacks, interfaces, levels, limits, studies, sweeps, tasks
 from benchmarks.harness import BENCHMARKS, MISSED, RANDOM_WEIGHTS, describe_machine
 from perturbprop.inputs.texts import select_as_paper
 
-del architectures, attacks, interfaces, levels, limits, studies, sweeps  # imported to register their benchmarks
+del architectures, attacks, interfaces, levels, limits, studies, sweeps, tasks  # imported to register their benchmarks
 
 parser = argparse.ArgumentParser(description="Exits with 1 if a target is missed. Run nothing else beside it.")
 parser.add_argument(

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from perturbprop.analyses.heads import head_scores
     from perturbprop.analyses.patching.causal import causal_test
     from perturbprop.analyses.patching.patch import patch
+    from perturbprop.analyses.tasks.evaluation import evaluate
+    from perturbprop.analyses.tasks.word_recovery import word_recovery
     from perturbprop.engine.loading import load_model
     from perturbprop.engine.model import Model
     from perturbprop.errors import InputError
@@ -44,6 +46,7 @@ _HOMES = {
     "causal_test": "analyses.patching.causal",
     "compare": "analyses.comparison",
     "compare_attack": "analyses.attacks.evaluation",
+    "evaluate": "analyses.tasks.evaluation",
     "explore": "notebook.explorer",
     "head_scores": "analyses.heads",
     "hotflip": "analyses.attacks.attack",
@@ -60,6 +63,7 @@ _HOMES = {
     "relate_heads": "results.heads",
     "save_figure": "results.files",
     "shortlist_ablation": "analyses.attacks.evaluation",
+    "word_recovery": "analyses.tasks.word_recovery",
 }
 __all__ = list(_HOMES)
 

@@ -12,8 +12,12 @@ from perturbprop.errors import InputError
 from perturbprop.inputs.tables import listing
 from perturbprop.inputs.texts import as_passage
 
-Reading = Literal["index", "letter", "text"]
+Reading = Literal["index", "letter", "text", "index_from_1"]
 READINGS: tuple[Reading, ...] = get_args(Reading)
+# Counting from 1 fits many files that count from 0, so it is only ever taken on request.
+_UNASKED: tuple[Reading, ...] = ("index", "letter", "text")
+# NumPy prints a list without commas, and Python would read that ['a' 'b'] as ['ab'].
+_NUMPY_LIST = re.compile(r"""\s*[\[{].*[^\s,:\[{]['"]\s+['"]""", re.DOTALL)
 
 
 class Options(NamedTuple):
@@ -36,11 +40,10 @@ def _unpacked(cell: Any) -> Any:
     """A cell's list or dict. A CSV file holds one as text, the way that JSON or Python writes it."""
     if not isinstance(cell, str):
         return cell.tolist() if hasattr(cell, "tolist") else cell
-    # Python would read NumPy's ['a' 'b'] as ['ab'], so that form stays text.
-    if re.match(r"\s*[\[{]", cell) and not re.search(r"""[^\s,:\[{]['"]\s+['"]""", cell):
-        for parse in (json.loads, ast.literal_eval):
+    if re.match(r"\s*[\[{]", cell):
+        for parse in [json.loads] if _NUMPY_LIST.match(cell) else [json.loads, ast.literal_eval]:
             try:
-                return parse(cell.strip())
+                return parse(cell.strip())  # type: ignore[operator]
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 continue
     return cell
@@ -75,6 +78,8 @@ def read_options(cells: Sequence[Any], origin: str, row: int) -> Options:
 def read_accepted(cell: Any, origin: str, row: int) -> tuple[str, ...]:
     """The accepted answers of a question without choices: one text, a list, or SQuAD's {"text": [...]}."""
     value = _unpacked(cell)
+    if isinstance(value, str) and _NUMPY_LIST.match(value):
+        raise InputError(f'{origin}: question {row} has the answers {listing([cell])}: write them as ["one", "two"].')
     value = _unpacked(value["text"]) if isinstance(value, Mapping) and "text" in value else value
     # An answer such as "[1, 2]" is a text that only looks like a list of answers.
     if isinstance(cell, str) and not (isinstance(value, list) and all(isinstance(one, str) for one in value)):
@@ -94,7 +99,10 @@ def read_answers(
     and where two readings that fit name different choices, the user is asked.
     """
     rows = {row: _readings(cells[row], one, origin, row) for row, one in enumerate(options) if one.texts}
-    allowed = READINGS if reading is None else (reading,)
+    allowed = _UNASKED if reading is None else (reading,)
+    for row in range(len(cells)) if rows else ():
+        if row not in rows and re.fullmatch(r"[A-Za-z]|[0-9]{1,2}(\.0)?", str(cells[row]).strip()):
+            raise InputError(f"{origin}: question {row} has the answer {listing([cells[row]])}, but no choices: add them.")
     throughout = [name for name in allowed if all(name in found for found in rows.values())]
     if "index" in throughout and all(isinstance(cells[row], Integral) for row in rows):
         throughout = ["index"]  # the source holds numbers, and not text that looks like them
@@ -106,6 +114,7 @@ def read_answers(
             raise InputError(
                 f"{origin}: the answer {listing([cells[row]])} of question {row} is not among its choices "
                 f"{listing(options[row].texts)}: give a choice's text, its letter, or its index from 0."
+                + " To count from 1, set answer_as to 'index_from_1'." * ("index_from_1" in found)
             )
         if len(set(named.values())) > 1:
             raise InputError(
@@ -125,8 +134,9 @@ def _readings(cell: Any, options: Options, origin: str, row: int) -> dict[Readin
     labels = [label.upper() for label in options.labels] or list(ascii_uppercase[:count])
     if (label := text.strip("().").upper()) in labels:
         found["letter"] = labels.index(label)
-    if re.fullmatch(r"[0-9]{1,9}(\.0*)?", text) and int(float(text)) < count and not (found and options.labels):
-        found["index"] = int(float(text))
+    if re.fullmatch(r"[0-9]{1,9}(\.0*)?", text) and not (found and options.labels):
+        numbered: dict[Reading, int] = {"index": int(float(text)), "index_from_1": int(float(text)) - 1}
+        found |= {name: index for name, index in numbered.items() if 0 <= index < count}
     for fold in (str.strip, lambda one: one.strip().casefold()):
         texts = list(map(fold, options.texts))
         if fold(text) in texts:

@@ -3,7 +3,10 @@
 import re
 from collections.abc import Mapping
 from html import escape
+from itertools import pairwise
 from typing import Any
+
+from perturbprop.inputs.alignment import diff
 
 # Control characters, line separators, and the marks that override the direction of the text after them.
 _INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -18,6 +21,16 @@ def visible(text: str) -> str:
 def as_html(text: str) -> str:
     """Safe in a page. Each dollar sign stands in its own element, where a notebook's MathJax cannot pair it."""
     return escape(visible(text)).replace("$", "<span>$</span>")
+
+
+def marked_html(clean: str, perturbed: str) -> list[str]:
+    """Two texts, safe in a page, each with the characters that differ from the other marked."""
+    spans, sides = diff(clean, perturbed), []
+    for text, own, colour in zip((clean, perturbed), (spans[:, :2], spans[:, 2:]), _COLOURS.values(), strict=True):
+        pieces = [as_html(text[start:end]) for start, end in pairwise([0, *own.ravel().tolist(), len(text)])]
+        pieces[1::2] = [f'<span style="background:{colour};text-decoration:underline">{x}</span>' for x in pieces[1::2]]
+        sides.append("".join(pieces))
+    return sides
 
 
 def unchanged_positions(record: Mapping[str, Any]) -> tuple[set[int], set[int]]:

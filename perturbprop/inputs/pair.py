@@ -86,6 +86,15 @@ class Pair:
         tokens, labels = [side.tolist() for side in self.tokens], [self.clean_labels, self.perturbed_labels]
         return edited_words(tokens, labels, self.alignment.tolist())
 
+    def spelling(self, word: EditedWord) -> tuple[str, str]:
+        """An edited word on each side, with a dot between its tokens, as `("France", "F·arn·ce")`."""
+        pieces = (
+            self.vocabulary.pieces(side[at.start : at.stop].tolist())
+            for side, at in zip(self.tokens, word, strict=True)
+        )
+        clean, perturbed = ("·".join(filter(None, own)).removeprefix(" ") for own in pieces)
+        return clean, perturbed
+
     def regions(self) -> dict[str, list[int]]:
         """Clean positions by name: the marks if there are any, and otherwise the roles, of which some may be empty.
 

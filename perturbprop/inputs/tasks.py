@@ -4,15 +4,17 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from string import Formatter, ascii_uppercase
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
-import pandas as pd
 
 from perturbprop.errors import InputError, check_choice, check_count
 from perturbprop.inputs.answer_keys import READINGS, Reading, cell_text, read_accepted, read_answers, read_options
 from perturbprop.inputs.question import Question
 from perturbprop.inputs.tables import Table, listing
 from perturbprop.inputs.texts import as_passages, bundled_path, open_table
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # In order of preference: our own names, then those of ARC, OpenBookQA, MMLU, HellaSwag and SQuAD.
 _COLUMNS = {
@@ -52,8 +54,10 @@ class Task(Sequence[Question]):
             raise InputError(f"The task has no other column {name!r}: it has {listing(self.columns) or 'none'}.")
         return list(self.columns[name])
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self) -> "pd.DataFrame":
         """One row per question. `message` is the filled template, before any chat template."""
+        import pandas as pd  # it takes half a second, which reading a file does not need
+
         rows = [
             {
                 "sample": sample,
@@ -103,7 +107,7 @@ def load_task(
             texts, or with choices an index from 0 or a letter.
         choices: The column of choices, or one column for each choice: by default `choices`, or `A`, `B` and so on.
             With False, the model has to write the correct choice's text without seeing or being scored on the others.
-        answer_as: `index`, `letter` or `text`, for answers that could be read in more than one way.
+        answer_as: `index`, `letter` or `text`, for answers that could be read in more than one way; or `index_from_1`.
         bos: Whether a prompt that is no chat starts with a BOS. By default it does if the tokenizer adds one.
         seed: Of the sample that `n` takes.
 

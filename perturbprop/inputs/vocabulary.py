@@ -90,6 +90,11 @@ class Vocabulary:
         words = self._backend.decode_batch([[i] for i in self.ordinary[self.ordinary < 10_000].tolist()])
         return [word for word in map(str.strip, words) if word.isalpha() and len(word) > 1]
 
+    @cached_property
+    def line_breaks(self) -> frozenset[int]:
+        """The ids that hold a line break."""
+        return frozenset(token for token in range(self.size) if b"\n" in self.token_bytes(token))
+
     def is_markup(self, ids: Int[np.ndarray, " pos"]) -> Bool[np.ndarray, " pos"]:
         """Which tokens structure a text, as `<|im_start|>` does. No perturbation edits or moves them."""
         return self._markup[ids]

@@ -48,7 +48,9 @@ def test_numbers_as_choices_are_never_guessed_at():
         return [question.correct for question in pp.load_task(rows, **options)]
 
     assert correct(1) == correct("1", answer_as="index") == ["2"]
-    assert correct("1", "3") == ["1", "3"]
+    assert correct("1", "3") == correct(1, 3, answer_as="index_from_1") == ["1", "3"]
+    with pytest.raises(pp.InputError, match="question 1 has the answer '1', but no choices"):
+        pp.load_task([ROW, ROW | {"choices": None}])
     with pytest.raises(pp.InputError, match="answer_as"):
         correct("1")
 
@@ -78,6 +80,7 @@ def test_the_bundled_task_keeps_its_columns_when_sampled():
         (ROW | {"answer": "pink"}, {}, "not among its choices"),
         (ROW | {"choices": "['red' 'green']"}, {}, "no list"),
         (ROW | {"choices": ["red", "", "blue"]}, {}, "none empty"),
+        ({"question": "?", "answer": "['4' 'four']"}, {}, "write them as"),
         ({"question": "?", "answer": None}, {}, "has no answer"),
         (ROW, {"template": "Answer:"}, "0 times"),
         (ROW, {"template": "{question} {context}"}, "field 'context'"),

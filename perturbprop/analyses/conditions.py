@@ -1,0 +1,18 @@
+"""One `Pairs`, or a list of them, as conditions that a result can tell apart."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from perturbprop.engine.model import Model
+from perturbprop.errors import InputError
+from perturbprop.inputs.pairs import Pairs
+
+
+def checked_conditions(model: Model, pairs: Pairs | Sequence[Pairs]) -> list[Pairs]:
+    """The conditions, once the model is known to read them and no two have the same labels."""
+    conditions: list[Any] = list(pairs) if isinstance(pairs, list | tuple) and pairs else [pairs]
+    for condition in conditions:
+        model.check(condition)
+    if len({repr(condition.condition) for condition in conditions}) < len(conditions):
+        raise InputError("Two conditions have the same perturbation, rate and seed: give each its own name=.")
+    return conditions

@@ -1,0 +1,151 @@
+"""A model's answers on both sides of each question: accuracies, and the questions that broke."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from perturbprop.errors import InputError, check_choice, check_count
+from perturbprop.inputs.display import as_html, marked_html, visible
+from perturbprop.maths import paired, stats
+from perturbprop.results.figures import tasks
+from perturbprop.results.figures.style import name_of, varying
+from perturbprop.results.table import CONDITION, Table, describe, split, stacked
+
+# Each metric of the summary, with the columns that it averages, less their `_clean` and `_perturbed`.
+_SHARES = {"accuracy": "correct", "accuracy_normalized": "correct_normalized", "cut_off": "cut_off"}
+
+
+class Examples:
+    """Some questions with their edits and both answers: a table in a notebook, and lines of text elsewhere."""
+
+    def __init__(self, rows: pd.DataFrame, total: int, outcome: str, keys: list[str]) -> None:
+        self.rows = rows
+        self.heading = f"{len(rows)} of {total} {outcome} questions" if total else f"No question is {outcome}"
+        self.names = [name_of({key: row[key] for key in keys}) for row in rows.to_dict("records")]
+
+    def __repr__(self) -> str:
+        lines = [self.heading]
+        for name, row in zip(self.names, self.rows.itertuples(), strict=True):
+            lines += [
+                "",
+                f"Sample {row.sample} {name}".strip() + f": {row.edits} (expected: {row.expected})",
+                f"  clean      {row.question_clean}  ⇒  {row.answer_clean}",
+                f"  perturbed  {row.question_perturbed}  ⇒  {row.answer_perturbed}",
+            ]
+        return "\n".join(map(visible, lines))
+
+    def _repr_html_(self) -> str:
+        titles = ["Sample", "Question, clean and perturbed", "Edits, by token", "Expected", "Clean answer"]
+        body = []
+        for name, row in zip(self.names, self.rows.itertuples(), strict=True):
+            question = "<br>".join(marked_html(row.question_clean, row.question_perturbed))
+            rest = (row.edits, row.expected, row.answer_clean, row.answer_perturbed)
+            body.append(_html_row("td", [as_html(f"{row.sample} {name}"), question, *map(as_html, rest)]))
+        head = _html_row("th", [*titles, "Perturbed answer"])
+        table = f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>" if body else ""
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{self.heading}</p>{table}</div>'
+
+
+def _html_row(tag: str, cells: list[str]) -> str:
+    style = "text-align:left;white-space:normal;overflow-wrap:break-word"
+    return "<tr>" + "".join(f'<{tag} style="{style}">{cell}</{tag}>' for cell in cells) + "</tr>"
+
+
+class Answers(Table):
+    """One row per question and condition, with `logprob_`, `answer_` and `correct_` for `clean` and `perturbed`."""
+
+    @property
+    def broken(self) -> list[int]:
+        """The samples whose clean answer is correct and whose perturbed one is not, for `pairs.select`."""
+        return self._samples("broken")
+
+    @property
+    def fixed(self) -> list[int]:
+        """The samples whose clean answer is wrong and whose perturbed one is correct."""
+        return self._samples("fixed")
+
+    def _samples(self, outcome: str) -> list[int]:
+        if keys := varying(self.frame, [*CONDITION, "seed"]):
+            choice = ", ".join(f"{key}=..." for key in keys)
+            raise InputError(f"Each condition has its own {outcome} questions: choose one with .select({choice}).")
+        return _having(self.frame, outcome)["sample"].tolist()
+
+    def examples(self, n: int = 10, outcome: str = "broken") -> Examples:
+        """The `broken` or `fixed` questions whose correct answer's log-probability moved most, for display."""
+        check_count("n", n)
+        check_choice("outcome", outcome, ("broken", "fixed"))
+        rows = _having(self.frame, outcome)
+        moved = (rows["logprob_perturbed"] - rows["logprob_clean"]).abs()
+        keys = varying(self.frame, [*CONDITION, "seed"])
+        return Examples(rows.loc[moved.nlargest(n).index], len(rows), outcome, keys)
+
+    def summary(self) -> pd.DataFrame:
+        """For each condition, each `metric`'s mean on both sides and its change, with 95% intervals.
+
+        The metrics are `accuracy`, with choices `accuracy_normalized`, the correct answer's `logprob`, and for written
+        answers the share that was `cut_off`. A change in accuracy has McNemar's p-value, and counts the `broken` and
+        the `fixed` questions.
+        """
+        found = [
+            {**condition, **row}
+            for condition, rows in split(self.frame, self.condition_keys)
+            for metric, column in {**_SHARES, "logprob": "logprob"}.items()
+            for row in _summarized(rows, metric, column)
+        ]
+        counts = dict.fromkeys(["broken", "fixed"], "Int64")
+        return stacked([pd.DataFrame(found)]).astype(counts)
+
+    def plot(self, metric: str = "accuracy") -> Figure:
+        """`accuracy`, `accuracy_normalized` or `logprob` against the rate, from the clean value at 0."""
+        summary = self.summary()
+        present = [name.removesuffix("_delta") for name in summary["metric"].unique() if name.endswith("_delta")]
+        check_choice("metric", metric, present)
+        return tasks.accuracy(summary, metric)
+
+    def _repr_html_(self) -> str:
+        return super()._repr_html_() + self.examples(5)._repr_html_()
+
+
+def _having(frame: pd.DataFrame, outcome: str) -> pd.DataFrame:
+    clean, perturbed = frame["correct_clean"].astype(bool), frame["correct_perturbed"].astype(bool)
+    return frame[clean & ~perturbed if outcome == "broken" else ~clean & perturbed]
+
+
+def _summarized(rows: pd.DataFrame, metric: str, column: str) -> Iterator[dict[str, Any]]:
+    """One metric's rows of the summary, if these questions have it."""
+    columns = [f"{column}_clean", f"{column}_perturbed"]
+    if columns[0] not in rows or rows[columns[0]].isna().all():
+        return
+    values = rows.set_index("sample")[columns].astype(float).dropna()
+    # Under several seeds a question is one observation, their mean. That is no longer 0 or 1, so no exact test fits.
+    clean, perturbed = values.groupby("sample").mean().to_numpy().T
+    share, repeated, n = metric in _SHARES, values.index.has_duplicates, len(clean)
+    for side, own in (("clean", clean), ("perturbed", perturbed)):
+        row = _student(own)
+        if share:
+            exact = side == "clean" or not repeated
+            ends = (
+                stats.share_interval(np.array(own.sum()), n)
+                if exact
+                else np.clip([row["ci_low"], row["ci_high"]], 0, 1)
+            )
+            row["ci_low"], row["ci_high"] = map(float, ends)
+        yield {"metric": f"{metric}_{side}", **row}
+    if metric == "cut_off":
+        return
+    row = _student(perturbed - clean) | {"p_value": stats.t_test((perturbed - clean)[:, None])[0]}
+    if share:
+        changes = values[columns[1]] - values[columns[0]]
+        broken, fixed = int((changes < 0).sum()), int((changes > 0).sum())
+        row |= {"broken": broken, "fixed": fixed}
+        if not repeated:
+            row["ci_low"], row["ci_high"] = paired.change_interval(fixed, broken, n)
+            row["p_value"] = paired.mcnemar(fixed, broken)
+    yield {"metric": f"{metric}_delta", **row}
+
+
+def _student(values: np.ndarray) -> dict[str, Any]:
+    return {name: found[0] for name, found in describe(values[:, None]).items() if name != "median"}

@@ -1,0 +1,64 @@
+"""Accuracy against the rate, and word recovery by layer."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from perturbprop.results.figures import style
+from perturbprop.results.figures.curves import _curve, _name_axes, _one_scale
+from perturbprop.results.figures.style import colour_of, facets, panels, plain, titled
+
+_TITLES = {
+    "accuracy": "Accuracy (share of questions)",
+    "accuracy_normalized": "Normalized accuracy (share of questions)",
+    "logprob": "Correct answer's log-probability (nats)",
+}
+_CLEAN = "#555555"
+
+
+def _lines(frame: pd.DataFrame, keys: list[str]) -> Iterator[tuple[str, str, str, pd.DataFrame]]:
+    """The name, colour, dash and rows of each line: a colour for each perturbation, and a dash for each of `keys`."""
+    for kind, own in style.in_order(frame).groupby("perturbation", sort=False):
+        differ = ["perturbation", *style.varying(own, keys)]
+        for index, (values, rows) in enumerate(own.groupby(differ, dropna=False)):
+            name = plain(style.name_of(dict(zip(differ, values, strict=True))))
+            yield name, colour_of(kind), style.DASHES[index % len(style.DASHES)], rows
+
+
+def _by_model(summary: pd.DataFrame, topic: str) -> tuple[go.Figure, list[tuple[pd.DataFrame, dict[str, int]]]]:
+    heading, frames = facets(summary.drop(columns="seed", errors="ignore"), ["model"])
+    figure, places = panels(list(frames), titled(topic, heading), height=300)
+    return figure, [(summary.loc[rows.index], place) for rows, place in zip(frames.values(), places, strict=True)]
+
+
+def accuracy(summary: pd.DataFrame, metric: str) -> go.Figure:
+    """One panel per model. Where no perturbation has two rates, they stand side by side with the clean value."""
+    one_rate = summary.groupby("perturbation")["rate"].nunique().max() < 2 or summary["rate"].isna().any()
+    figure, models = _by_model(summary, _TITLES[metric])
+    for frame, place in models:
+        clean, perturbed = (frame[frame["metric"] == f"{metric}_{side}"] for side in ("clean", "perturbed"))
+        if one_rate:
+            _curve(figure, place, ["clean"], clean.nlargest(1, "n"), "clean", _CLEAN)
+        for name, colour, dash, rows in _lines(perturbed, ["rate", "seed"] if one_rate else ["seed"]):
+            if one_rate:
+                _curve(figure, place, [name], rows, name, colour)
+            else:
+                own = clean[clean["perturbation"] == rows["perturbation"].iloc[0]].nlargest(1, "n").assign(rate=0.0)
+                rows = pd.concat([own, rows[rows["rate"] > 0].sort_values("rate")])
+                _curve(figure, place, rows["rate"] * 100, rows, name, colour, dash)
+        _name_axes(figure, place, "" if one_rate else "Rate (%)", _TITLES[metric] if place["col"] == 1 else "")
+    if one_rate:
+        figure.update_xaxes(type="category")
+    return _one_scale(figure).update_layout(showlegend=not one_rate)
+
+
+def word_recovery(summary: pd.DataFrame) -> go.Figure:
+    """One panel per model, and one line per condition."""
+    title = "Word recovery (1 = the clean word, 0 = another)"
+    figure, models = _by_model(summary, title)
+    for frame, place in models:
+        for name, colour, dash, rows in _lines(frame, ["rate", "seed"]):
+            _curve(figure, place, rows["layer"], rows, name, colour, dash, value="recovery")
+        _name_axes(figure, place, "Layer", title if place["col"] == 1 else "")
+    return _one_scale(figure).update_yaxes(rangemode="tozero")
