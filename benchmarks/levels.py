@@ -10,7 +10,7 @@ import perturbprop as pp
 from benchmarks.harness import GPT2, benchmark, loaded, plain, report_speedup, timed
 from perturbprop.analyses.copying import OVCircuits
 from perturbprop.analyses.heads import copying_tokens
-from perturbprop.inputs.edits import PERTURBATIONS
+from perturbprop.inputs.kinds import PAPER_PERTURBATIONS
 
 
 def plain_behavior(tokenizer, tokens, logits):
@@ -146,7 +146,7 @@ def perturbing(texts):
     }
     # nlpaug's synonyms need NLTK's data. Its word substitution, the same loop without tagging, bounds their time.
     peers["synonym"] = peers["word"]
-    for kind in PERTURBATIONS:
+    for kind in PAPER_PERTURBATIONS:
         ours, pairs = timed(lambda kind=kind: pp.perturb(model, passages, kind, 0.3))
         edited = [pair.perturbed_text for pair in pairs]
         theirs = timed(lambda edited=edited: [model.bridge.tokenizer(side) for side in (passages, edited)])[0]

@@ -1,5 +1,6 @@
 """The commands. Each checks what it can before it loads a model."""
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
@@ -30,7 +31,25 @@ def _given(**settings: Any) -> dict[str, Any]:
 
 def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     """Those of a command's flags that were given and are settings of a study."""
-    return _given(**{name: value for name, value in flags.items() if name in pp.Study.model_fields})
+    settings = _given(**{name: value for name, value in flags.items() if name in pp.Study.model_fields})
+    if "template" in settings:  # a shell leaves the two characters of \n as they are
+        settings["template"] = settings["template"].replace("\\n", "\n")
+    if "few_shot" in settings:
+        from perturbprop.inputs.files import read_text
+
+        settings["few_shot"] = read_text(settings["few_shot"])
+    if "marks" in settings:
+        settings["marks"] = dict(map(_mark, settings["marks"]))
+    if flags.get("no_choices"):
+        settings["choices"] = False
+    return settings
+
+
+def _mark(flag: str) -> tuple[str, int | str]:
+    name, _, place = flag.partition("=")
+    if not name or not place:
+        raise InputError(f"--mark {flag!r} lacks a name or a place: write it as END=-1, S2=John or S2={{COLUMN}}.")
+    return name, int(place) if re.fullmatch(r"-?[0-9]+", place) else place
 
 
 def _execute(
@@ -62,7 +81,11 @@ def _show_findings(results: "StudyResults", plan: "Plan") -> None:
 
 
 def _show_sweep(results: "StudyResults", plan: "Plan") -> None:
-    sweep = results.asked_by(plan).patching
+    asked = results.asked_by(plan)
+    if plan.study.patching.broken and not asked.has("patching"):
+        say("No question was broken, so there is nothing to patch.")
+        return
+    sweep = asked.patching
     show_table(sweep.highlights().head(15))
     if "screened" in sweep.frame:
         say()
@@ -81,15 +104,29 @@ def run(
     perturbed: o.Perturbed = None,
     correct: o.Correct = None,
     incorrect: o.Incorrect = None,
+    task: o.TaskFile = None,
+    template: o.Template = None,
+    chat: o.Chat = False,
+    system: o.System = None,
+    few_shot: o.FewShot = None,
+    question: o.Question = None,
+    answer: o.Answer = None,
+    choices: o.Choices = None,
+    no_choices: o.NoChoices = False,
+    answer_as: o.AnswerAs = None,
+    marks: o.Marks = None,
     n: o.N = None,
     column: o.Column = None,
     perturbations: o.Kinds = None,
     rates: o.Rates = None,
+    edits: o.Edits = None,
+    only: o.Only = None,
+    only_pattern: o.OnlyPattern = None,
     analyses: Annotated[
         list[str] | None,
         flag(
-            "behavior, geometry, attention, patching or hotflip; repeatable. Default: "
-            "the first three, and patching on 8 passages.",
+            "behavior, geometry, attention, answers, word_recovery, patching or hotflip; repeatable. Default: "
+            "the first three, or for a task the next two, and patching on 8 passages.",
             "--analysis",
         ),
     ] = None,
@@ -102,6 +139,7 @@ def run(
     generate: o.Generate = None,
     metrics: o.Metrics = None,
     method: o.Method = None,
+    broken: o.Broken = False,
     patch_passages: Annotated[int | None, flag("Patch only the first passages.", metavar="N")] = None,
     hotflip_passages: Annotated[int | None, flag("Attack only the first passages.", metavar="N")] = None,
     search: Annotated[str | None, flag("HotFlip's search: exact (the default) or fast.")] = None,
@@ -124,7 +162,7 @@ def run(
     """Run a study, and write its tables and report."""
     flags = dict(locals())
     settings = _settings(flags) | _given(
-        patching=_given(passages=patch_passages, metrics=metrics, method=method),
+        patching=_given(passages=patch_passages, metrics=metrics, method=method, broken=broken),
         hotflip=_given(passages=hotflip_passages, search=search, candidates=candidates, objective=objective),
     )
     study = pp.Study.from_toml(study_file, **settings) if study_file else pp.Study(**settings)
@@ -140,12 +178,27 @@ def patch(
     perturbed: o.Perturbed = None,
     correct: o.Correct = None,
     incorrect: o.Incorrect = None,
+    task: o.TaskFile = None,
+    template: o.Template = None,
+    chat: o.Chat = False,
+    system: o.System = None,
+    few_shot: o.FewShot = None,
+    question: o.Question = None,
+    answer: o.Answer = None,
+    choices: o.Choices = None,
+    no_choices: o.NoChoices = False,
+    answer_as: o.AnswerAs = None,
+    marks: o.Marks = None,
     n: o.N = None,
     column: o.Column = None,
     perturbations: o.Kinds = None,
     rates: o.Rates = None,
+    edits: o.Edits = None,
+    only: o.Only = None,
+    only_pattern: o.OnlyPattern = None,
     metrics: o.Metrics = None,
     method: o.Method = None,
+    broken: o.Broken = False,
     component: Annotated[list[str] | None, flag(f"{', '.join(SITES)}; repeatable. Default: head.")] = None,
     layer: Annotated[list[int] | None, flag("Only this layer; repeatable.", metavar="N")] = None,
     head: Annotated[
@@ -160,13 +213,16 @@ def patch(
     positions: Annotated[
         str | None,
         flag(
-            "all (the default), edited, untouched, next, later, last, or clean positions such as 3,4,-1.",
+            "all (the default), edited, untouched, next, later, last, a mark, or clean positions such as 3,4,-1.",
             metavar="WHICH",
         ),
     ] = None,
     by_position: Annotated[bool, Option("--by-position", help="Patch one position at a time.")] = False,
     by_role: Annotated[
-        bool, Option("--by-role", help="Patch the edited, next, later and last tokens in turn.")
+        bool,
+        Option(
+            "--by-role", "--by-mark", help="Patch each mark in turn, or else the edited, next, later and last tokens."
+        ),
     ] = False,
     direction: Annotated[str | None, flag("clean_to_perturbed (the default) or perturbed_to_clean.")] = None,
     ablation: Annotated[str | None, flag("Patch in zero, mean or position_mean, not the other run's values.")] = None,
@@ -188,7 +244,7 @@ def patch(
     dry_run: o.DryRun = False,
     progress: o.Progress = True,
 ) -> int:
-    """Run a patching sweep, by default on token noise."""
+    """Run a patching sweep, by default on token noise, or for a task on typos."""
     flags = dict(locals())
     from perturbprop.analyses.patching.specification import Specification
 
@@ -196,11 +252,13 @@ def patch(
         "layers": layer,
         "heads": [one.split(".") if "." in one else one for one in head or ()],
         "neurons": [one.split(".") if "." in one else one for one in neuron or ()],
-        "positions": positions if positions is None or positions.isalpha() else positions.split(","),
+        "positions": positions if positions is None or positions[:1].isalpha() else positions.split(","),
         "by_position": "marks" if by_role else by_position,
     }
-    sweep = _given(metrics=metrics, **{name: (flags | parsed)[name] for name in Specification.model_fields})
-    defaults = {} if pairs else {"perturbations": "token"}
+    sweep = _given(
+        metrics=metrics, broken=broken, **{name: (flags | parsed)[name] for name in Specification.model_fields}
+    )
+    defaults = {} if pairs else {"perturbations": "typo" if task else "token"}
     study = pp.Study(**defaults | _settings(flags), analyses="patching", patching=sweep)
     return _execute([study], flags, out, _show_sweep)
 
@@ -226,6 +284,9 @@ def perturb(
     column: o.Column = None,
     perturbations: o.Kinds = None,
     rates: o.Rates = None,
+    edits: o.Edits = None,
+    only: o.Only = None,
+    only_pattern: o.OnlyPattern = None,
     out: o.TableFile = None,
     protocol: o.Protocol = None,
     seeds: o.Seeds = None,
@@ -239,9 +300,10 @@ def perturb(
     from perturbprop.results.files import save_table
 
     window: dict[str, Any] = {"max_tokens": study.max_tokens or 128, "protocol": study.protocol}
+    window |= {"edits": edits, "only": re.compile(only_pattern) if only_pattern else only}
     frames = []
     for kind in study.perturbations:
-        for rate, seed in product(study.rates, study.seeds):
+        for rate, seed in product(study.rates if edits is None else [None], study.seeds):
             made = pp.perturb(loaded, passages, kind, rate, seed, **window)
             say(repr(made)[1:-1])
             if out is not None:

@@ -26,6 +26,29 @@ Clean = Annotated[str | None, flag("The pairs' column of clean texts.")]
 Perturbed = Annotated[str | None, flag("The pairs' column of perturbed texts.")]
 Correct = Annotated[str | None, flag("The pairs' column of correct answers.")]
 Incorrect = Annotated[str | None, flag("The pairs' column of incorrect answers.")]
+TaskFile = Annotated[
+    str | None,
+    flag("Questions with answers: a file, '-', or 'sample'. Only the question is perturbed.", metavar="FILE"),
+]
+Template = Annotated[
+    str | None, flag(r"The text around {question}; \n is a line break. Default: the question alone.", metavar="TEXT")
+]
+Chat = Annotated[bool, Option("--chat", help="Put each question into the model's chat template.")]
+System = Annotated[str | None, flag("The chat's system prompt.", metavar="TEXT")]
+FewShot = Annotated[Path | None, flag("A text file of examples, put before every question.", metavar="FILE")]
+Question = Annotated[str | None, flag("The task's column of questions.")]
+Answer = Annotated[str | None, flag("The task's column of answers.")]
+Choices = Annotated[list[str] | None, flag("The task's column of choices, or repeated, the column of each choice.")]
+NoChoices = Annotated[bool, Option("--no-choices", help="Have the model write its answers, and not choose them.")]
+AnswerAs = Annotated[str | None, flag("Read the answers as index, index_from_1, letter or text.")]
+Edits = Annotated[int | None, flag("Make exactly this many edits in each text, in place of a rate.", metavar="N")]
+Only = Annotated[str | None, flag("Edit only this word, or with {COLUMN} each row's own.", metavar="WORD")]
+OnlyPattern = Annotated[str | None, flag("Edit only what this regular expression matches.", metavar="REGEX")]
+Marks = Annotated[
+    list[str] | None,
+    flag("Name a position, as END=-1, S2=John or S2={COLUMN}; repeatable.", "--mark", metavar="NAME=PLACE"),
+]
+Broken = Annotated[bool, Option("--broken", help="Patch only the questions that the perturbation broke.")]
 N = Annotated[int | None, flag("Use a seeded sample of this many passages. Default: all.", "--n", metavar="N")]
 Column = Annotated[str | None, flag("The column that holds the passages.")]
 Kinds = Annotated[
@@ -42,12 +65,12 @@ Protocol = Annotated[str | None, flag("aligned (the default) or paper.")]
 Seed = Annotated[int | None, flag("Seeds the random tokens that are scored. Default: 0.", metavar="N")]
 Seeds = Annotated[list[int] | None, flag("Seeds the perturbations; repeatable. Default: 0.", "--seed", metavar="N")]
 MaxTokens = Annotated[
-    int | None, flag("Cut passages to this many tokens. Default: 128; own pairs are not cut.", metavar="N")
+    int | None, flag("Cut passages to this many tokens. Default: 128; own pairs and tasks are not cut.", metavar="N")
 ]
 Metrics = Annotated[
     list[str] | None,
     flag(
-        "Patching metric: kl (the default), nll, clean_nll, divergence, "
+        "Patching metric: kl (the default, except for a task), nll, clean_nll, divergence, "
         "generation_divergence, logit_diff or answer_logprob; repeatable.",
         "--metric",
     ),

@@ -102,7 +102,9 @@ def read_answers(
     allowed = _UNASKED if reading is None else (reading,)
     for row in range(len(cells)) if rows else ():
         if row not in rows and re.fullmatch(r"[A-Za-z]|[0-9]{1,2}(\.0)?", str(cells[row]).strip()):
-            raise InputError(f"{origin}: question {row} has the answer {listing([cells[row]])}, but no choices: add them.")
+            raise InputError(
+                f"{origin}: question {row} has the answer {listing([cells[row]])}, but no choices: add them."
+            )
     throughout = [name for name in allowed if all(name in found for found in rows.values())]
     if "index" in throughout and all(isinstance(cells[row], Integral) for row in rows):
         throughout = ["index"]  # the source holds numbers, and not text that looks like them
@@ -114,7 +116,8 @@ def read_answers(
             raise InputError(
                 f"{origin}: the answer {listing([cells[row]])} of question {row} is not among its choices "
                 f"{listing(options[row].texts)}: give a choice's text, its letter, or its index from 0."
-                + " To count from 1, set answer_as to 'index_from_1'." * ("index_from_1" in found)
+                + " To count from 1, set answer_as to 'index_from_1'."
+                * ("index_from_1" in found)
             )
         if len(set(named.values())) > 1:
             raise InputError(

@@ -13,8 +13,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from perturbprop.errors import InputError
-from perturbprop.inputs.builder import PairBuilder as _Builder
-from perturbprop.inputs.builder import check_counts
+from perturbprop.inputs.builder import PairBuilder, check_counts
 from perturbprop.inputs.display import as_html
 from perturbprop.inputs.pair import Answer, Pair
 from perturbprop.inputs.regions import locate
@@ -167,7 +166,7 @@ class Pairs(Sequence[Pair]):
     @classmethod
     def collected(
         cls,
-        builder: _Builder,
+        builder: PairBuilder,
         perturbation: str = "custom",
         rate: float = float("nan"),
         seed: int | None = None,
@@ -260,13 +259,6 @@ class Pairs(Sequence[Pair]):
         for pair in self:
             add_retokenized(builder, pair)
         return replace(self.collected(builder, self.perturbation, self.rate, self.seed), edits=self.edits).announced()
-
-
-class PairBuilder(_Builder):
-    """The builder as studies still import it."""
-
-    def build(self) -> Pairs:
-        return Pairs.collected(self)
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from string import Formatter, ascii_uppercase
 from typing import TYPE_CHECKING, Any, overload
 
-
 from perturbprop.errors import InputError, check_choice, check_count
 from perturbprop.inputs.answer_keys import READINGS, Reading, cell_text, read_accepted, read_answers, read_options
 from perturbprop.inputs.question import Question

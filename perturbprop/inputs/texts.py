@@ -68,6 +68,7 @@ def load_pairs(
     perturbed: str | None = None,
     correct: str | None = None,
     incorrect: str | None = None,
+    others: Sequence[str] = (),
 ) -> dict[str, list[Any]]:
     """Read the "clean" and "perturbed" texts of pairs, and any "correct" and "incorrect" answers.
 
@@ -79,6 +80,7 @@ def load_pairs(
         correct: That of correct answers, by default `correct`, `answers` or `clean_answer`. A column whose name
             ends in `_idx` or `_id` holds token ids, and any other holds text.
         incorrect: That of incorrect answers, by default `incorrect`, `wrong_answers` or `corrupted_answer`.
+        others: Further columns of text to read, such as the words to mark. Each comes under its own name.
     """
     given = {"clean": clean, "perturbed": perturbed, "correct": correct, "incorrect": incorrect}
     candidates = {role: _PAIR_COLUMNS[role] if name is None else [name] for role, name in given.items()}
@@ -101,6 +103,7 @@ def load_pairs(
                 warnings.warn(f"{origin} does not give each pair exactly one answer, and is skipped.", stacklevel=2)
             else:
                 pairs[role] = _token_ids(cells, origin) if _ID_COLUMN.search(name) else _passages(cells, origin)
+    pairs |= {name: _passages(table.column(name), f"{table.origin} ({name})") for name in others if name not in pairs}
     if len({len(texts) for texts in pairs.values()}) > 1:
         counts = ", ".join(f"{len(texts)} {name}" for name, texts in pairs.items())
         raise InputError(f"{table.origin} has {counts} texts: give the same number of each.")

@@ -86,7 +86,7 @@ def windows(
         samples = as_passages(texts)  # type: ignore[assignment]
         found = _passage_windows(builder, samples, max_tokens or PASSAGE_TOKENS, first_sample)  # type: ignore[arg-type]
     if only is not None:
-        targets = _one_for_each(only, len(samples))
+        targets = one_for_each(only, len(samples))
         for sample, window in list(found.items()):
             if chosen := _spans(targets[sample - first_sample], window.text, sample):
                 found[sample] = replace(window, chosen=chosen)
@@ -139,7 +139,8 @@ def _is_span(target: Any) -> bool:
     return isinstance(target, tuple | list) and len(target) == 2 and all(isinstance(end, Integral) for end in target)
 
 
-def _one_for_each(only: Any, count: int) -> list[Any]:
+def one_for_each(only: Any, count: int) -> list[Any]:
+    """What `only=` chooses in each text."""
     only = only.tolist() if hasattr(only, "tolist") else only
     if not isinstance(only, list | tuple) or _is_span(only):
         return [only] * count

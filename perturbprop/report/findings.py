@@ -1,15 +1,15 @@
 """A study's findings, as plain sentences computed from its tables."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 
+from perturbprop.report.tasks import answer_findings, recovery_findings
+from perturbprop.report.wording import condition_name, with_interval
 from perturbprop.results.conclusions import ATTACK, CONTROL
-from perturbprop.results.figures.style import name_of
 from perturbprop.results.figures.sweeps import cell_name
 from perturbprop.results.study import StudyTables
-from perturbprop.results.table import largest_first, split
+from perturbprop.results.table import largest_first, matching, split
 
 _MEASURES = {
     "kl": "Predictions move most under {}: the KL from the clean run, in nats, is {}",
@@ -19,18 +19,10 @@ _MEASURES = {
 }
 
 
-def _interval(row: Any, value: str = "mean", style: str = ".3g") -> str:
-    around = "" if pd.isna(row["ci_low"]) else f" (95% interval {row['ci_low']:{style}} to {row['ci_high']:{style}})"
-    return f"{row[value]:{style}}{around}"
-
-
-def _condition(row: Any) -> str:
-    return "your own pairs" if pd.isna(row["rate"]) else name_of({key: row[key] for key in ("perturbation", "rate")})
-
-
 def findings(study: StudyTables) -> list[str]:
     several = len(study.manifest["models"]) > 1
-    found = [*_levels(study), *_agreement(study), *_heads(study), *_patching(study), *_attack(study)]
+    sources = (answer_findings, recovery_findings, _levels, _agreement, _heads, _patching, _attack)
+    found = [finding for source in sources for finding in source(study)]
     found.sort(key=lambda item: list(study.manifest["models"]).index(item[0]))
     return [*(f"{model}: {text}" if several else text for model, text in found), *_across_models(study)]
 
@@ -43,10 +35,12 @@ def _levels(study: StudyTables) -> Iterator[tuple[str, str]]:
         ordinary = rows[~rows["perturbation"].isin([ATTACK, CONTROL])]
         rows = (rows if ordinary.empty else ordinary).sort_values("mean")
         top = rows.iloc[-1]
-        text = _MEASURES[labels["metric"]].format(_condition(top), _interval(top))
-        rivals = rows[rows["rate"] == top["rate"]]
+        text = _MEASURES[labels["metric"]].format(condition_name(top), with_interval(top))
+        rivals = matching(rows, {"rate": top["rate"]})
         if len(rivals) > 1:
-            text += f", against {rivals.iloc[0]['mean']:.3g} under {_condition(rivals.iloc[0])}, the least at that rate"
+            text += (
+                f", against {rivals.iloc[0]['mean']:.3g} under {condition_name(rivals.iloc[0])}, the least at that rate"
+            )
         yield labels["model"], (text if len(rows) > 1 else text.replace(" most under", " under")) + "."
 
 
@@ -82,22 +76,24 @@ def _heads(study: StudyTables) -> Iterator[tuple[str, str]]:
         if (overall := rows[rows["scope"] == "overall"]).empty:
             continue
         top = largest_first(overall, "spearman").iloc[0]
-        same = rows[(rows["score"] == top["score"]) & (rows.apply(_condition, axis=1) == _condition(top))].iloc[-1]
+        same = rows[(rows["score"] == top["score"]) & (rows.apply(condition_name, axis=1) == condition_name(top))].iloc[
+            -1
+        ]
         within = f", and {same['spearman']:.2f} within layers" if same["scope"] == "within_layer" else ""
         response, score = labels["response"].replace("_", " "), top["score"].replace("_", "-")
-        text = f"The score that best tracks a head's {response} is {score}, under {_condition(top)}"
-        yield labels["model"], f"{text}: Spearman {_interval(top, 'spearman', '.2f')}{within}."
+        text = f"The score that best tracks a head's {response} is {score}, under {condition_name(top)}"
+        yield labels["model"], f"{text}: Spearman {with_interval(top, 'spearman', '.2f')}{within}."
 
 
 def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
     for labels, rows in split(study.patching.summary(), ["model", "metric"]) if study.has("patching") else ():
         counted = "passages" if study.patching.frame["seed"].nunique() > 1 else "pairs"
+        counted = "broken questions" if study.manifest["settings"]["patching"].get("broken") else counted
         if "change" in rows and rows["change"].notna().any():
             top = largest_first(rows, "change").iloc[0]
             change = {"mean": top["change"], "ci_low": top["change_low"], "ci_high": top["change_high"]}
-            text = (
-                f"Ablating {cell_name(top)} changes {labels['metric']} by {_interval(change)}, under {_condition(top)}"
-            )
+            text = f"Ablating {cell_name(top)} changes {labels['metric']} by {with_interval(change)}"
+            text += f", under {condition_name(top)}"
             yield labels["model"], f"{text}, from {top['n']} {counted}. No other cell's mean change is larger."
             continue
         if rows["recovery"].isna().all():
@@ -111,8 +107,8 @@ def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
         verb = "closes" if options["direction"] == "clean_to_perturbed" else "opens"
         text = (
             f"Patching {cell_name(top)}{paths} {verb} the largest share of the {labels['metric']} gap, "
-            f"under {_condition(top)}: {_interval(top, 'recovery', '.1%')}, {'exact' if top['exact'] else 'estimated'}, "
-            f"from {top['n']} {counted}."
+            f"under {condition_name(top)}: {with_interval(top, 'recovery', '.1%')}, "
+            f"{'exact' if top['exact'] else 'estimated'}, from {top['n']} {counted}."
         )
         yield labels["model"], text
 
@@ -122,8 +118,9 @@ def _attack(study: StudyTables) -> Iterator[tuple[str, str]]:
     for labels, rows in split(table, ["model", "rate"]) if table is not None else ():
         nll = rows[rows["metric"] == "nll_delta"].iloc[0]
         text = (
-            f"At {labels['rate']:.0%}, HotFlip's NLL minus its control's, in nats, is {_interval(nll)}, with a median "
-            f"of {nll['median']:.3g}. The attack is clearly worse on {rows['attack_wins'].sum()} of the four metrics."
+            f"At {labels['rate']:.0%}, HotFlip's NLL minus its control's, in nats, is {with_interval(nll)}, "
+            f"with a median of {nll['median']:.3g}. "
+            f"The attack is clearly worse on {rows['attack_wins'].sum()} of the four metrics."
         )
         yield labels["model"], text
 

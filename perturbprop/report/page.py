@@ -13,6 +13,7 @@ from plotly.offline import get_plotlyjs
 
 from perturbprop.inputs.display import diff_html, visible
 from perturbprop.report.findings import findings, middle_rate
+from perturbprop.report.tasks import accuracy_table
 from perturbprop.results.figures.style import name_of
 from perturbprop.results.files import replacing
 from perturbprop.results.study import StudyTables
@@ -43,6 +44,30 @@ def _each_model(table: Any) -> Iterator[Any]:
 def _at_middle_rate(table: Any) -> Any:
     """A study of many rates would fill pages with these figures."""
     return table.select(rate=middle_rate(table.frame))
+
+
+def _answers(study: StudyTables) -> Iterator[Item]:
+    if study.has("answers"):
+        yield _figure("The share of questions answered correctly, with 95% intervals.", study.answers.plot())
+        yield _table(
+            "Accuracy on both sides. A question is broken if only its clean answer is correct, and fixed if only its "
+            "perturbed one is. The p-values are not corrected for the number of conditions.",
+            accuracy_table(study.conclusions["accuracy"]),
+            200,
+        )
+        for table in _each_model(study.answers):
+            caption = (
+                f"The broken questions whose correct answer lost most log-probability, in {table.frame['model'][0]}."
+            )
+            yield Item(visible(caption), table=Markup(table.examples(8)._repr_html_()))
+
+
+def _word_recovery(study: StudyTables) -> Iterator[Item]:
+    if study.has("word_recovery"):
+        yield _figure(
+            "How near an edited word's state is to the clean word's after each layer, against another word there.",
+            study.word_recovery.plot(),
+        )
 
 
 def _behavior(study: StudyTables) -> Iterator[Item]:
@@ -158,12 +183,14 @@ def _examples(study: StudyTables) -> Iterator[tuple[str, Markup]]:
         return
     pairs = study.frames["pairs"]
     for labels, rows in split(matching(pairs, {"model": pairs["model"].iloc[0]}), ["perturbation", "rate"]):
-        for record in rows.head(3 if pd.isna(labels["rate"]) else 1).to_dict("records"):
+        for record in rows.head(3 if labels["perturbation"] == "custom" else 1).to_dict("records"):
             yield f"{name_of(labels)}, sample {record['sample']}", Markup(diff_html(record))
 
 
 def _sizes(study: StudyTables) -> pd.DataFrame:
     tables = {
+        "answers": "answers",
+        "word recovery": "word_recovery",
         "behavior": "behavior",
         "geometry": "geometry",
         "attention": "attention",
@@ -182,6 +209,8 @@ def _notices(study: StudyTables) -> Iterator[str]:
     if not study.complete:
         yield f"This study is partial: {study.describe_missing()}."
     yield from (f"{model} failed: {why}" for model, why in study.failures.items())
+    if (edits := study.manifest["settings"].get("edits")) is not None:
+        yield f"Conditions without a rate make exactly {edits} edit(s) in each text."
     if study.has("excluded"):
         yield f"{study.describe_exclusions()}."
     if study.has("pairs") and (seeds := study.frames["pairs"]["seed"].nunique()) > 1:
@@ -213,6 +242,8 @@ def _achieved(study: StudyTables) -> Iterator[Item]:
 
 def write_report(study: StudyTables, path: Path) -> None:
     sections = {
+        "Answers": _answers,
+        "Word recovery": _word_recovery,
         "Behavior": _behavior,
         "Geometry": _geometry,
         "Attention": _attention,

@@ -5,12 +5,14 @@ from functools import cached_property
 
 import pandas as pd
 
+from perturbprop.results.answers import Answers
 from perturbprop.results.attacks import AttackComparison, ShortlistAblation
 from perturbprop.results.comparison import Comparison, PropagationMap
 from perturbprop.results.conclusions import ATTACK, CONTROL, AcrossModels
 from perturbprop.results.heads import HeadRelation, HeadScores, relate_heads
 from perturbprop.results.patching import Patching
 from perturbprop.results.table import CONDITION, Table
+from perturbprop.results.word_recovery import WordRecovery
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +42,14 @@ class StudyTables(Comparison):
     def describe_exclusions(self) -> str:
         counts = self.frames["excluded"]["reason"].value_counts()
         return f"{counts.sum()} pairs excluded (" + "; ".join(f"{n}: {reason}" for reason, n in counts.items()) + ")"
+
+    @property
+    def answers(self) -> Answers:
+        return self._table(Answers, "answers")
+
+    @property
+    def word_recovery(self) -> WordRecovery:
+        return self._table(WordRecovery, "word_recovery")
 
     @property
     def head_scores(self) -> HeadScores:
@@ -96,6 +106,10 @@ class StudyTables(Comparison):
     def conclusions(self) -> dict[str, pd.DataFrame]:
         """Every table of conclusions that this study has the data for."""
         rows, tables = self.disruption.frame, dict[str, pd.DataFrame]()
+        if self.has("answers"):
+            tables["accuracy"] = self.answers.summary()
+        if self.has("word_recovery"):
+            tables["recovery_by_layer"] = self.word_recovery.summary()
         if not rows.empty:
             tables |= {"signatures": self.signatures.summary(), "separability": self.signatures.separability()}
         if rows.drop_duplicates(CONDITION).duplicated("model").any():
@@ -111,6 +125,8 @@ class StudyTables(Comparison):
         return {name: table for name, table in tables.items() if not table.empty}
 
     def highlights(self) -> pd.DataFrame:
+        if self.has("answers"):
+            return self.conclusions["accuracy"]
         if self.disruption.frame.empty:
             return pd.DataFrame({"table": list(self.frames), "rows": [len(frame) for frame in self.frames.values()]})
         return self.summary()

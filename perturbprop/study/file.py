@@ -25,13 +25,16 @@ def read_study_file(file: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
             "--trust-remote-code, or trust_remote_code=True to from_toml."
         )
 
-    for key in settings.keys() & {"texts", "pairs"}:
+    for key in settings.keys() & {"texts", "pairs", "task"}:
         if settings[key] not in ("sample", "wikitext2"):
             settings[key] = _located(settings[key], file.parent)
     if "models" in settings:
         settings["models"] = [_located(model, file.parent) for model in as_list(settings["models"])]
     if overrides.keys() & {"seed", "seeds"}:
         settings = {key: value for key, value in settings.items() if key not in ("seed", "seeds")}
+    for one, other in (("edits", "rates"), ("only", "only_pattern")):  # each of these takes the other's place
+        if overrides.keys() & {one, other}:
+            settings = {key: value for key, value in settings.items() if key not in (one, other)}
     for key, value in overrides.items():
         both_tables = isinstance(value, dict) and isinstance(settings.get(key), dict)
         settings[key] = settings[key] | value if both_tables else value

@@ -64,7 +64,7 @@ class StudyResults(StudyTables):
             model: A loaded model with the name that it has in the study. For one of several revisions, NAME will
                 do for NAME@REVISION wherever their pairs are the same.
             perturbation: Its name, or `custom` for your own pairs.
-            rate: Its rate. Your own pairs have none.
+            rate: Its rate. Your own pairs have none, and nor has a study of exact `edits`.
             seed: Needed if the study has the condition under several seeds.
         """
         name, labels = as_model(model).name, Condition(perturbation, rate, seed).labels

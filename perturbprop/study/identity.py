@@ -19,6 +19,7 @@ _EXACT = {
     "weights": "other weights",
     "config": "another config",
     "tokenizer": "another tokenizer",
+    "chat_template": "another chat template",
     "stop_tokens": "other stop tokens",
     "hooks": "other hooks",
     "compatibility_mode": "another compatibility mode",
@@ -40,6 +41,7 @@ def identify(model: Model) -> dict[str, Any]:
             "weights": model.weight_hash(),
             "config": {} if config is None else _own_settings(config),
             "tokenizer": _tokenizer(model),
+            "chat_template": digest(bridge.tokenizer.chat_template) if bridge.tokenizer.chat_template else None,
             "vocabulary": model.vocabulary.fingerprint,
             "stop_tokens": sorted(stop_tokens(bridge)),
             "hooks": hooks,
@@ -56,7 +58,7 @@ def differences(known: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[
         yield from [_EXACT["weights"]] * (known["weights"].split()[0] != found["weights"])
         return
     for part, words in _EXACT.items():
-        old, new = known[part], found[part]
+        old, new = known.get(part, found[part]), found[part]  # an older folder records no chat template
         if old != new and part == "config":
             keys = [key for key in sorted({*old, *new}) if key not in old or key not in new or old[key] != new[key]]
             yield f"{words} ({', '.join(keys)})"

@@ -9,15 +9,15 @@ from typing import Any
 
 from perturbprop.errors import InputError, check_choice
 from perturbprop.inputs.kinds import PERTURBATIONS
-from perturbprop.inputs.pairs import Pairs
-from perturbprop.inputs.texts import load_pairs, load_texts
+from perturbprop.inputs.windows import PASSAGE_TOKENS
 from perturbprop.metrics.table import BEHAVIOR, METRICS
 from perturbprop.settings import Settings
+from perturbprop.study.columns import read_columns
 from perturbprop.study.fingerprint import Fingerprint, digest
 from perturbprop.study.kinds import ANALYSES, KINDS
-from perturbprop.study.settings import PAIR_COLUMNS, StudySettings, name_of
+from perturbprop.study.settings import StudySettings
 from perturbprop.study.sources import sources
-from perturbprop.study.units import Columns, Request, Series, Tables, Task, Unit
+from perturbprop.study.units import Request, Series, Tables, Task, Unit
 
 COMMON_SETTINGS = ("texts", "protocol", "max_tokens")  # every unit rests on these
 DEFAULTS = StudySettings()
@@ -33,22 +33,20 @@ class Plan:
     def __init__(self, asked: StudySettings) -> None:
         for analysis in asked.chosen:
             check_choice("analysis", analysis, ANALYSES)
-        self.sources, self.columns = sources(asked), _read(asked)
+        self.sources, self.columns = sources(asked), read_columns(asked)
         self.size = min(len(self.columns["clean"]), asked.passages or len(self.columns["clean"]))
-        self.request = _as_given(asked, "texts", "pairs") | {
+        self.request = _as_given(asked, "texts", "pairs", "task") | {
             "models": list(dict.fromkeys(s.name if s.is_loaded else s.model for s in self.sources.values()))
         }
-        self.inputs = [Path(s).expanduser() for s in (asked.texts, asked.pairs) if isinstance(s, str | os.PathLike)]
+        given = (asked.texts, asked.pairs, asked.task)
+        self.inputs = [Path(source).expanduser() for source in given if isinstance(source, str | os.PathLike)]
         # A loaded model brings its own precision, which is then the one to record.
         precisions = {source.options["precision"] for source in self.sources.values()}
         if len(precisions) > 1:
             raise InputError(
                 f"The models have the precisions {' and '.join(sorted(precisions))}: set one for the study."
             )
-        resolved = {"max_tokens": asked.max_tokens or (None if asked.own_pairs else 128), "precision": precisions.pop()}
-        self.study = asked.model_copy(
-            update={**resolved, "models": [], "texts": digest(self.columns), "pairs": () if asked.own_pairs else None}
-        )
+        self.study = _resolved(asked, digest(self.columns), precisions.pop())
         self.fingerprints = {label: Fingerprint(function, label) for label, function in asked.functions.items()}
         self.settings: dict[str, Any] = {}
 
@@ -65,9 +63,9 @@ class Plan:
     def scores_token_ids(self) -> bool:
         """Whether answers are given as token ids, which mean something under one tokenizer only."""
         answers = [*self.columns.get("correct", ()), *self.columns.get("incorrect", ())]
-        return any(series.variant == "logit_diff" for series in self.units) and not all(
-            isinstance(answer, str) for answer in answers
-        )
+        scoring = [name for name, metric in METRICS.items() if metric.answers]
+        scored = any(series.variant in scoring or series.kind == "answers" for series in self.units)
+        return scored and not all(isinstance(answer, str) for answer in answers)
 
     def _add(self, request: Request, model: str) -> Series:
         """Plan a series. One that several kinds ask for gets the most passages that any of them wants."""
@@ -97,7 +95,9 @@ class Plan:
     def _basis(self, request: Request) -> dict[str, str | int]:
         kind = KINDS[request.kind]
         basis: dict[str, str | int] = {f"kind {name}": KINDS[name].version for name in (*kind.builds_on, kind.name)}
-        for key in (*COMMON_SETTINGS, *kind.settings, *request.settings):
+        counted = self.study.edits is not None and request.condition.perturbation and request.condition.rate is None
+        keys = (*COMMON_SETTINGS, *kind.settings, *request.settings, *(["edits"] if counted else ()))
+        for key in keys:
             value = self.settings[key] = self.study.value_of(key)
             if isinstance(value, dict):
                 # Options at their default are left out, so that a release with a new option keeps every key.
@@ -107,7 +107,7 @@ class Plan:
         basis |= {f"metric {metric.name}": metric.version for metric in metrics if metric}
         if perturbation := PERTURBATIONS.get(str(request.condition.perturbation)):
             basis[f"perturbation {perturbation.name}"] = perturbation.version
-        for label in (f"perturbation {request.condition.perturbation}", f"metric {request.variant}"):
+        for label in (f"perturbation {request.condition.perturbation}", f"metric {request.variant}", *keys):
             if label in self.fingerprints:
                 basis[label] = self.fingerprints[label].digest
         return basis | dict(request.basis)
@@ -143,12 +143,17 @@ class Plan:
         )
 
 
-def _read(study: StudySettings) -> Columns:
-    if isinstance(study.pairs, Pairs):
-        raise InputError("A study tokenizes for each model: give pairs=[(p.clean_text, p.perturbed_text), ...].")
-    if study.own_pairs:
-        return load_pairs(study.pairs, **study.model_dump(include=set(PAIR_COLUMNS)))
-    return {"clean": load_texts(study.texts, study.n, column=study.column)}
+def _resolved(asked: StudySettings, texts: str, precision: str) -> StudySettings:
+    """The settings with their defaults filled in, and with a digest in place of the data, which `columns` holds."""
+    is_task, sweep = asked.task is not None, asked.patching
+    if is_task and "metrics" not in sweep.model_fields_set:
+        sweep = sweep.model_copy(update={"metrics": ["answer_logprob"]})
+    max_tokens = asked.max_tokens or (None if asked.own_pairs or is_task else PASSAGE_TOKENS)
+    data = {"texts": texts, "pairs": () if asked.own_pairs else None, "task": () if is_task else None}
+    dropped: dict[str, Any] = {"models": [], "only": None, "marks": {}}
+    return asked.model_copy(
+        update={"max_tokens": max_tokens, "precision": precision, "patching": sweep, **data, **dropped}
+    )
 
 
 def _as_given(settings: Settings, *paths: str) -> dict[str, Any]:
@@ -157,7 +162,13 @@ def _as_given(settings: Settings, *paths: str) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [plain(one) for one in value]
-        return _as_given(value) if isinstance(value, Settings) else name_of(value) if callable(value) else value
+        return (
+            _as_given(value)
+            if isinstance(value, Settings)
+            else getattr(value, "__name__", "function")
+            if callable(value)
+            else value
+        )
 
     given = {key: value for key, value in settings if key in settings.model_fields_set and value is not None}
     named = {key: os.fspath(given[key]) for key in paths if isinstance(given.get(key), str | os.PathLike)}

@@ -1,6 +1,7 @@
 """What a study can be asked for. Nothing heavy is imported, so that a mistake is reported at once."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -13,6 +14,9 @@ from perturbprop.inputs.kinds import PAPER_PERTURBATIONS, PERTURBATIONS
 from perturbprop.settings import SEVERAL, Count, Index, Settings, distinct
 
 DEFAULT_ANALYSES = ("behavior", "geometry", "attention", "patching")
+TASK_ANALYSES = ("answers", "word_recovery", "patching")
+# The arguments of `load_task`.
+TASK_SETTINGS = ("template", "chat", "system", "few_shot", "question", "answer", "choices", "answer_as", "bos")
 PAIR_COLUMNS = ("clean", "perturbed", "correct", "incorrect")
 
 
@@ -24,6 +28,24 @@ def name_of(choice: Any) -> str:
 def _rate(value: Any) -> Any:
     check_rate(value)
     return value
+
+
+def _plain(value: Any) -> Any:
+    """Words, positions and spans in the values that a manifest can hold."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if value is not None and not isinstance(value, str | int):
+        raise InputError(f"only and marks take words and whole numbers, not {type(value).__name__} values.")
+    return value
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise InputError(f"only_pattern is no regular expression ({error}): correct it.") from None
+    return text
 
 
 def _with_named_functions(value: Any) -> list[Any]:
@@ -77,7 +99,8 @@ class PatchingSettings(AnalysisSettings, Specification):
     passages: Count | None = None
     perturbations: Choices | None = None
     rates: Rates | None = None
-    metrics: Choices = ["kl"]
+    metrics: Choices = ["kl"]  # for a task, the plan makes the default `answer_logprob`
+    broken: bool = False  # patch only the questions that the perturbation broke
 
     @model_validator(mode="after")
     def _metrics_fit_the_method(self) -> Self:
@@ -139,9 +162,24 @@ class StudySettings(Settings):
     perturbed: str | None = None
     correct: str | None = None
     incorrect: str | None = None
+    task: Any = Field(None, repr=False)
+    template: str = "{question}"
+    chat: bool = False
+    system: str | None = None
+    few_shot: str = ""
+    question: str | None = None
+    answer: str | None = None
+    choices: bool | str | list[str] | None = None
+    answer_as: str | None = None
+    bos: bool | None = None
+    judge: Callable[..., Any] | None = None
     passages: Count | None = None
     perturbations: Choices = list(PAPER_PERTURBATIONS)
     rates: Rates = [0.3]
+    edits: Count | None = None
+    only: Annotated[Any, BeforeValidator(_plain)] = Field(None, repr=False)
+    only_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    marks: dict[str, Annotated[Any, BeforeValidator(_plain)]] = Field({}, repr=False)
     seeds: Annotated[list[Index], *SEVERAL] = [0]
     analyses: Annotated[list[str], *SEVERAL] | None = None
     protocol: Literal["aligned", "paper"] = "aligned"
@@ -163,13 +201,43 @@ class StudySettings(Settings):
             if "seeds" in settings:
                 raise InputError("The study has both seed and seeds: list them all under seeds.")
             settings["seeds"] = settings.pop("seed")
+        if isinstance(settings.get("only"), re.Pattern):
+            pattern = settings.pop("only")
+            flags = "".join(letter for letter in "aimsx" if pattern.flags & getattr(re, letter.upper()))
+            settings["only_pattern"] = f"(?{flags})" * bool(flags) + pattern.pattern
+        if settings.get("edits") is not None and "perturbations" not in settings and "pairs" not in settings:
+            settings["perturbations"] = [name for name in PAPER_PERTURBATIONS if PERTURBATIONS[name].countable]
         super().__init__(**settings)
+
+    @model_validator(mode="after")
+    def _task_fits(self) -> Self:
+        given = self.model_fields_set
+        if self.task is None:
+            if unused := given & set(TASK_SETTINGS):
+                raise InputError(f"The setting {min(unused)} belongs to a task: give task, or drop it.")
+        elif unused := given & {"texts", "column", "pairs"}:
+            raise InputError(f"A task's questions take the place of texts and pairs: drop the setting {min(unused)}.")
+        elif self.protocol == "paper":
+            raise InputError("The paper protocol cuts its texts, and a task's prompt is never cut: use 'aligned'.")
+        return self
+
+    @model_validator(mode="after")
+    def _edits_fit(self) -> Self:
+        if self.only is not None and self.only_pattern is not None:
+            raise InputError("Both only and only_pattern say where to edit: give one of them.")
+        if self.edits is not None:
+            if "rates" in self.model_fields_set or self.patching.rates:
+                raise InputError("Both rates and edits say how much to edit: give one of them.")
+            for kind in self._perturbations if not self.own_pairs else ():
+                if callable(kind) or (kind in PERTURBATIONS and not PERTURBATIONS[kind].countable):
+                    raise InputError(f"{name_of(kind)!r} makes no separate edits that edits could count: give rates.")
+        return self
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
         given = self.model_fields_set
         if self.own_pairs:
-            if unused := given & {"texts", "n", "column", "perturbations", "rates"}:
+            if unused := given & {"texts", "n", "column", "perturbations", "rates", "edits", "only", "only_pattern"}:
                 raise InputError(
                     f"Your own pairs are not read from texts or perturbed again: drop the setting {min(unused)}."
                 )
@@ -195,7 +263,7 @@ class StudySettings(Settings):
     @property
     def chosen(self) -> Sequence[str]:
         """The analyses to run."""
-        return self.analyses or DEFAULT_ANALYSES
+        return self.analyses or (DEFAULT_ANALYSES if self.task is None else TASK_ANALYSES)
 
     @property
     def _perturbations(self) -> list[Any]:
@@ -205,9 +273,12 @@ class StudySettings(Settings):
     def functions(self) -> dict[str, Callable[..., Any]]:
         """The user's functions, under labels such as `perturbation my_typo` and `metric my_loss`."""
         roles = {"perturbation": self._perturbations, "metric": self.patching.metrics}
-        return {f"{role} {name_of(one)}": one for role, choices in roles.items() for one in choices if callable(one)}
+        named = {f"{role} {name_of(one)}": one for role, choices in roles.items() for one in choices if callable(one)}
+        return named | ({} if self.judge is None else {"judge": self.judge})
 
     def value_of(self, key: str) -> Any:
         """A setting as far as it changes a unit's numbers, in plain values."""
         value = getattr(self, key)
+        if callable(value):
+            return True  # a function is known by its fingerprint, and a change in that outdates units
         return value.options() if isinstance(value, AnalysisSettings) else value

@@ -10,11 +10,14 @@ from perturbprop.results.conclusions import GROUP_SIZE
 from perturbprop.study.settings import StudySettings, name_of
 
 Tables = dict[str, pd.DataFrame]
-Columns = Mapping[str, Sequence[Any]]  # `clean` texts, and for own pairs `perturbed`, `correct` and `incorrect`
+Columns = Mapping[str, Sequence[Any]]  # see study/columns.py
 
 
 class Condition(NamedTuple):
-    """What was done to the texts. Your own pairs have no rate or seed, and clean text has no perturbation or rate."""
+    """What was done to the texts.
+
+    Your own pairs have no rate or seed, clean text has no perturbation or rate, and under `edits` there is no rate.
+    """
 
     perturbation: str | None
     rate: float | None
@@ -104,4 +107,5 @@ def conditions(
     if study.own_pairs:
         return [Condition("custom", None, None)]
     names = dict.fromkeys(map(name_of, perturbations or study.perturbations))
-    return [Condition(name, rate, seed) for name in names for rate in rates or study.rates for seed in study.seeds]
+    amounts: Sequence[float | None] = rates or (study.rates if study.edits is None else [None])
+    return [Condition(name, rate, seed) for name in names for rate in amounts for seed in study.seeds]

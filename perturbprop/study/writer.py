@@ -196,4 +196,8 @@ def _changes(key: str, there: Any, here: Any) -> Iterator[str]:
         for option in sorted({*there, *here}):
             yield from _changes(f"{key}.{option}", there.get(option), here.get(option))
     elif there != here:
-        yield "the texts differ" if key == "texts" else f"{key} is {there!r} there and {here!r} here"
+        yield (
+            "the texts differ, or their prompts, marks or only"
+            if key == "texts"
+            else f"{key} is {there!r} there and {here!r} here"
+        )

@@ -48,7 +48,9 @@ def check_against_hugging_face(model, hf, reader, rows, chat, steps):
 
     options = {"template": QA, "chat": chat, "few_shot": "Be brief."}
     choosing, writing = (
-        pp.evaluate(model, pp.perturb(model, pp.load_task(rows, choices=given, **options), "swap", edits=1), generate=steps)
+        pp.evaluate(
+            model, pp.perturb(model, pp.load_task(rows, choices=given, **options), "swap", edits=1), generate=steps
+        )
         for given in (None, False)
     )
     for row, chosen, written in zip(rows, *(one.frame.to_dict("records") for one in (choosing, writing)), strict=True):

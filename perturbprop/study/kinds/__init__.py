@@ -4,6 +4,8 @@ from perturbprop.study.kinds.attacks import ATTACKS, SHORTLISTS
 from perturbprop.study.kinds.heads import HEADS
 from perturbprop.study.kinds.levels import ATTENTION, BEHAVIOR, GEOMETRY, PAIRS
 from perturbprop.study.kinds.patching import PATCHING
+from perturbprop.study.kinds.tasks import ANSWERS, WORD_RECOVERY
 
-KINDS = {kind.name: kind for kind in (PAIRS, BEHAVIOR, GEOMETRY, ATTENTION, HEADS, PATCHING, ATTACKS, SHORTLISTS)}
+_ALL = (PAIRS, ANSWERS, WORD_RECOVERY, BEHAVIOR, GEOMETRY, ATTENTION, HEADS, PATCHING, ATTACKS, SHORTLISTS)
+KINDS = {kind.name: kind for kind in _ALL}
 ANALYSES = list(dict.fromkeys(analysis for kind in KINDS.values() for analysis in kind.analyses))

@@ -7,6 +7,7 @@ from perturbprop.analyses.attacks.attack import make_attacks, make_strategy
 from perturbprop.analyses.attacks.evaluation import shortlist_rows
 from perturbprop.engine.model import Model
 from perturbprop.results.conclusions import ATTACK, CONTROL, LEVELS
+from perturbprop.study.columns import only_of, texts_of
 from perturbprop.study.kinds.pairs import labelled, pair_tables
 from perturbprop.study.kinds.record import Kind
 from perturbprop.study.settings import StudySettings
@@ -20,12 +21,13 @@ def _attacks(study: StudySettings) -> list[Request]:
     search = ((f"search {hotflip.search}", SEARCH_VERSIONS[hotflip.search]),)
     return [
         Request("attack", condition, passages=hotflip.passages, step=1, basis=search)
-        for condition in conditions(study, [ATTACK], hotflip.rates)
+        for condition in conditions(study, [ATTACK], hotflip.rates or study.rates)
     ]
 
 
 def _attacks_and_their_levels(study: StudySettings) -> Iterator[Request]:
-    levels = [level for level in LEVELS if level in ("behavior", "geometry", *study.chosen)]
+    levels: list[str] = [level for level in LEVELS if level in ("behavior", "geometry", *study.chosen)]
+    levels += ["answers"] if "answers" in study.chosen else []
     yield from _attacks(study)
     for name in (ATTACK, CONTROL):
         for attack in _attacks(study):
@@ -48,8 +50,8 @@ def _run(model: Model, study: StudySettings, task: Task) -> dict[Unit, Tables]:
     options = study.hotflip.options()
     options["candidates"] = _candidates(study, unit)
     strategy = make_strategy(model, **options, precision=None)
-    texts, length = list(task.columns["clean"]), study.max_tokens
-    attack, control = make_attacks(model, texts, rate, seed, strategy, length, study.protocol, False, unit.start)  # type: ignore[arg-type]
+    texts, length, only = texts_of(task.columns), study.max_tokens, only_of(task.columns)
+    attack, control = make_attacks(model, texts, rate, seed, strategy, length, study.protocol, False, unit.start, only)  # type: ignore[arg-type]
     tables = pair_tables(model, attack, control) | {"hotflip_steps": labelled(attack.steps, model, attack)}
     if attack:
         tables["shortlist"] = labelled(shortlist_rows(model, attack, strategy.candidates), model, attack)

@@ -1,5 +1,7 @@
 """The pairs that a unit measures, and the rows that record them."""
 
+from dataclasses import replace
+
 import pandas as pd
 
 from perturbprop.engine.model import Model
@@ -9,6 +11,7 @@ from perturbprop.inputs.pairs import Pairs
 from perturbprop.inputs.perturbations import OwnFunction, make_pairs
 from perturbprop.inputs.windows import windows
 from perturbprop.results.table import matching
+from perturbprop.study.columns import marked, only_of, texts_of
 from perturbprop.study.settings import StudySettings
 from perturbprop.study.units import Columns, Condition, Tables, Task, Unit
 
@@ -31,7 +34,12 @@ def make(model: Model, study: StudySettings, condition: Condition, columns: Colu
         if "perturbed" in columns:
             builder.add_own(list(columns["clean"]), list(columns["perturbed"]), study.max_tokens, first_sample)
             return Pairs.collected(builder, "custom")
-        spans = windows(builder, list(columns["clean"]), study.max_tokens, first_sample)
+        only = only_of(columns) if condition.perturbation else None
+        spans = windows(builder, texts_of(columns), study.max_tokens, first_sample, only)
+        if condition.perturbation and condition.rate is None:
+            # The mean rate that the edits come to differs from unit to unit, so it cannot label the condition.
+            counted = make_pairs(builder, spans, perturbation, None, condition.seed or 0, edits=study.edits)
+            return replace(counted, rate=float("nan"))
         return make_pairs(builder, spans, perturbation, condition.rate or 0, condition.seed or 0)
 
     function = study.functions.get(f"perturbation {condition.perturbation}")
@@ -42,7 +50,12 @@ def make(model: Model, study: StudySettings, condition: Condition, columns: Colu
             f"The perturbation {condition.perturbation} gave two results for one text and seed: draw all of its "
             "randomness from its rng argument, or make the pairs first and pass them as pairs."
         )
-    return pairs
+    return marked(pairs, columns, first_sample)
+
+
+def answered(pairs: Pairs, columns: Columns) -> Pairs:
+    """Your own pairs with the answers in their file. A task's pairs have theirs already."""
+    return pairs.with_answers(columns.get("correct"), columns.get("incorrect"))
 
 
 def labelled(frame: pd.DataFrame, model: Model, pairs: Pairs) -> pd.DataFrame:
