@@ -101,6 +101,8 @@ def _patching(study: StudyTables) -> Iterator[tuple[str, str]]:
             reason = rows.loc[rows["n"].idxmax(), "reason"]
             yield labels["model"], f"No {labels['metric']} recovery can be given: {reason}."
             continue
+        # A condition that broke only a question or two has no interval, and its recoveries are mostly noise.
+        rows = rows.dropna(subset="ci_low") if rows["ci_low"].notna().any() else rows
         top = rows.loc[rows["recovery"].idxmax()]
         options = study.manifest["settings"]["patching"]
         paths = f"'s paths into {', '.join(options['receivers'])}" if options.get("receivers") else ""

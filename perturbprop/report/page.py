@@ -48,7 +48,11 @@ def _at_middle_rate(table: Any) -> Any:
 
 def _answers(study: StudyTables) -> Iterator[Item]:
     if study.has("answers"):
-        yield _figure("The share of questions answered correctly, with 95% intervals.", study.answers.plot())
+        yield _figure(
+            "The share of questions answered correctly, with 95% intervals. A rate counts letters, words or tokens, "
+            "depending on the kind, so one rate is not one amount of damage: see the added tokens below.",
+            study.answers.plot(),
+        )
         yield _table(
             "Accuracy on both sides. A question is broken if only its clean answer is correct, and fixed if only its "
             "perturbed one is. The p-values are not corrected for the number of conditions.",

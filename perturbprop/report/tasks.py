@@ -8,8 +8,8 @@ from perturbprop.report.wording import condition_name, with_interval
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import CONDITION, matching, split
 
-# Beyond this share of replies cut off, the accuracy may say more about the limit on tokens than about the model.
-_MOST_CUT_OFF = 0.25
+# Beyond this share of replies cut off and wrong, the accuracy may say more about the limit on tokens than about the model.
+_MOST_CUT_OFF = 0.1
 
 
 def answer_findings(study: StudyTables) -> Iterator[tuple[str, str]]:
@@ -29,9 +29,12 @@ def answer_findings(study: StudyTables) -> Iterator[tuple[str, str]]:
             f"{worst['fixed']} fixed{seeds}."
         )
         yield labels["model"], text + ("" if worst["p_value"] < 0.05 else " That is within chance.")
-        if own.get("cut_off_clean", 0) > _MOST_CUT_OFF:
-            text = f"{own['cut_off_clean']:.0%} of the clean replies were cut off, perhaps before their answer"
-            yield labels["model"], f"{text}: raise generate, or ask for brief answers."
+        replies = matching(study.frames["answers"], labels)
+        if "cut_off_clean" in replies:
+            unfinished = (replies["cut_off_clean"].eq(1) & ~replies["correct_clean"]).mean()
+            if unfinished > _MOST_CUT_OFF:
+                text = f"{unfinished:.0%} of the clean replies were cut off before they gave a correct answer"
+                yield labels["model"], f"{text}: to tell slow from wrong, raise generate, or ask for brief answers."
 
 
 def recovery_findings(study: StudyTables) -> Iterator[tuple[str, str]]:

@@ -41,7 +41,8 @@ class Examples:
         titles = ["Sample", "Question, clean and perturbed", "Edits, by token", "Expected", "Clean answer"]
         body = []
         for name, row in zip(self.names, self.rows.itertuples(), strict=True):
-            question = "<br>".join(marked_html(row.question_clean, row.question_perturbed))
+            sides = marked_html(row.question_clean, row.question_perturbed)
+            question = "".join(f'<div style="min-width:22em;margin:.2em 0">{side}</div>' for side in sides)
             rest = (row.edits, row.expected, row.answer_clean, row.answer_perturbed)
             body.append(_html_row("td", [as_html(f"{row.sample} {name}"), question, *map(as_html, rest)]))
         head = _html_row("th", [*titles, "Perturbed answer"])
@@ -87,10 +88,10 @@ class Answers(Table):
 
         The metrics are `accuracy`, with choices `accuracy_normalized`, the correct answer's `logprob`, and for written
         answers the share that was `cut_off`. A change in accuracy has McNemar's p-value, and counts the `broken` and
-        the `fixed` questions.
+        the `fixed` questions. Kinds count their rates in different units, so compare them by `added_tokens` too.
         """
         found = [
-            {**condition, **row}
+            {**condition, **row, "added_tokens": rows["added_tokens"].mean()}
             for condition, rows in split(self.frame, self.condition_keys)
             for metric, column in {**_SHARES, "logprob": "logprob"}.items()
             for row in _summarized(rows, metric, column)

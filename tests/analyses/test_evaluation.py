@@ -151,7 +151,14 @@ def test_grading(text, answer, holds):
 def made_up(clean, perturbed, **labels):
     text = "<img src=x onerror=alert(1)> $a$ \x1b[2J"
     columns = dict.fromkeys(["question_clean", "edits", "expected", "answer_clean", "answer_perturbed"], text)
-    labels = {"model": "m", "perturbation": "<b>", "rate": 0.1, "seed": 0, "sample": range(len(clean))} | labels
+    labels = {
+        "model": "m",
+        "perturbation": "<b>",
+        "rate": 0.1,
+        "seed": 0,
+        "added_tokens": 1,
+        "sample": range(len(clean)),
+    } | labels
     sides = {"correct_clean": np.array(clean, bool), "correct_perturbed": np.array(perturbed, bool)}
     logprobs = {"logprob_clean": -1.0, "logprob_perturbed": -np.arange(len(clean)), "question_perturbed": text + "<i>"}
     return pd.DataFrame(labels | columns | sides | logprobs)

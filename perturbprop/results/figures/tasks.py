@@ -19,11 +19,14 @@ _CLEAN = "#555555"
 
 def _lines(frame: pd.DataFrame, keys: list[str]) -> Iterator[tuple[str, str, str, pd.DataFrame]]:
     """The name, colour, dash and rows of each line: a colour for each perturbation, and a dash for each of `keys`."""
+    taken: list[str] = []
     for kind, own in style.in_order(frame).groupby("perturbation", sort=False):
+        # A name without a colour of its own gets one by its hash, which two lines of a figure could share.
+        taken.append(next((one for one in (colour_of(kind), *style.OTHER_COLOURS) if one not in taken), _CLEAN))
         differ = ["perturbation", *style.varying(own, keys)]
         for index, (values, rows) in enumerate(own.groupby(differ, dropna=False)):
             name = plain(style.name_of(dict(zip(differ, values, strict=True))))
-            yield name, colour_of(kind), style.DASHES[index % len(style.DASHES)], rows
+            yield name, taken[-1], style.DASHES[index % len(style.DASHES)], rows
 
 
 def _by_model(summary: pd.DataFrame, topic: str) -> tuple[go.Figure, list[tuple[pd.DataFrame, dict[str, int]]]]:
@@ -55,7 +58,7 @@ def accuracy(summary: pd.DataFrame, metric: str) -> go.Figure:
 
 def word_recovery(summary: pd.DataFrame) -> go.Figure:
     """One panel per model, and one line per condition."""
-    title = "Word recovery (1 = the clean word, 0 = another)"
+    title = "Word recovery (1 = the clean word)"
     figure, models = _by_model(summary, title)
     for frame, place in models:
         for name, colour, dash, rows in _lines(frame, ["rate", "seed"]):
