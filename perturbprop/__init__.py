@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from perturbprop.analyses.heads import head_scores
     from perturbprop.analyses.patching.causal import causal_test
     from perturbprop.analyses.patching.patch import patch
+    from perturbprop.analyses.tasks.evaluation import evaluate
+    from perturbprop.analyses.tasks.word_recovery import word_recovery
     from perturbprop.engine.loading import load_model
     from perturbprop.engine.model import Model
     from perturbprop.errors import InputError
@@ -46,6 +48,7 @@ _HOMES = {
     "causal_test": "analyses.patching.causal",
     "compare": "analyses.comparison",
     "compare_attack": "analyses.attacks.evaluation",
+    "evaluate": "analyses.tasks.evaluation",
     "explore": "notebook.explorer",
     "faithfulness": "analyses.circuits.faithfulness",
     "find_circuit": "analyses.circuits.search",
@@ -64,6 +67,7 @@ _HOMES = {
     "relate_heads": "results.heads",
     "save_figure": "results.files",
     "shortlist_ablation": "analyses.attacks.evaluation",
+    "word_recovery": "analyses.tasks.word_recovery",
 }
 __all__ = list(_HOMES)
 
