@@ -17,8 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (commands.run, commands.patch, commands.perturb, commands.heads, commands.report, commands.reproduce):
-    app.command()(command)
+for name in ("run", "patch", "circuit", "perturb", "heads", "report", "reproduce"):
+    app.command()(getattr(commands, name))
 
 
 def main(arguments: list[str] | None = None) -> None:

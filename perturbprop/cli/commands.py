@@ -11,6 +11,7 @@ from typer import Argument, Option
 import perturbprop as pp
 from perturbprop.cli import options as o
 from perturbprop.cli.options import flag
+from perturbprop.cli.shared import study_command
 from perturbprop.cli.terminal import say, show_table
 from perturbprop.errors import InputError
 from perturbprop.graph.sites import SITES
@@ -92,113 +93,62 @@ def _show_sweep(results: "StudyResults", plan: "Plan") -> None:
         show_table(sweep.agreement())
 
 
+def _show_circuits(results: "StudyResults", plan: "Plan") -> None:
+    from perturbprop.results.figures.style import name_of
+    from perturbprop.results.table import CONDITION, split
+
+    asked = results.asked_by(plan)
+    if not asked.has("circuit"):
+        say("No question was broken, so there is nothing to trace." if plan.study.circuit.broken else "No results.")
+        return
+    for labels, _ in split(asked.frames["circuit"], [*CONDITION, "seed", "metric"]):
+        say(name_of(labels))
+        show_table(asked.circuit.select(**labels).highlights().head(10))
+        say()
+    show_table(asked.faithfulness.summary())
+
+
+@study_command
 def run(
     study_file: Annotated[
         Path | None, Argument(help="A TOML study file. Flags override it.", show_default=False)
     ] = None,
-    models: o.Models = None,
-    revisions: o.Revisions = None,
-    texts: o.Texts = None,
-    pairs: o.PairsFile = None,
-    clean: o.Clean = None,
-    perturbed: o.Perturbed = None,
-    correct: o.Correct = None,
-    incorrect: o.Incorrect = None,
-    task: o.TaskFile = None,
-    template: o.Template = None,
-    chat: o.Chat = False,
-    system: o.System = None,
-    few_shot: o.FewShot = None,
-    question: o.Question = None,
-    answer: o.Answer = None,
-    choices: o.Choices = None,
-    no_choices: o.NoChoices = False,
-    answer_as: o.AnswerAs = None,
-    marks: o.Marks = None,
-    n: o.N = None,
-    column: o.Column = None,
-    perturbations: o.Kinds = None,
-    rates: o.Rates = None,
-    edits: o.Edits = None,
-    only: o.Only = None,
-    only_pattern: o.OnlyPattern = None,
     analyses: Annotated[
         list[str] | None,
         flag(
-            "behavior, geometry, attention, answers, word_recovery, patching or hotflip; repeatable. Default: "
-            "the first three, or for a task the next two, and patching on 8 passages.",
+            "behavior, geometry, attention, answers, word_recovery, patching, circuit or hotflip; repeatable. "
+            "Default: the first three, or for a task the next two, and patching on 8 passages.",
             "--analysis",
         ),
     ] = None,
     out: Annotated[
         Path | None, flag("The study's folder; running again resumes. Default: under outputs/.", metavar="DIR")
     ] = None,
-    protocol: o.Protocol = None,
-    seeds: o.Seeds = None,
-    max_tokens: o.MaxTokens = None,
-    generate: o.Generate = None,
-    metrics: o.Metrics = None,
     method: o.Method = None,
-    broken: o.Broken = False,
     patch_passages: Annotated[int | None, flag("Patch only the first passages.", metavar="N")] = None,
     hotflip_passages: Annotated[int | None, flag("Attack only the first passages.", metavar="N")] = None,
     search: Annotated[str | None, flag("HotFlip's search: exact (the default) or fast.")] = None,
     candidates: Annotated[int | None, flag("HotFlip's shortlist. Default: 50.", metavar="N")] = None,
     objective: Annotated[str | None, flag("HotFlip's objective: nll (the default) or untouched.")] = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    engine: o.Engine = None,
-    precision: o.Precision = None,
     batch_size: Annotated[
         int | None, flag("The most pairs held at once. Default: what memory allows.", metavar="N")
     ] = None,
-    memory_gb: o.MemoryGb = None,
-    trust_remote_code: o.Trust = False,
-    workers: o.Workers = None,
-    scheduler: o.Scheduler = None,
-    dry_run: o.DryRun = False,
-    progress: o.Progress = True,
+    **flags: Any,
 ) -> int:
     """Run a study, and write its tables and report."""
-    flags = dict(locals())
     settings = _settings(flags) | _given(
-        patching=_given(passages=patch_passages, metrics=metrics, method=method, broken=broken),
+        analyses=analyses,
+        batch_size=batch_size,
+        patching=_given(passages=patch_passages, metrics=flags["metrics"], method=method, broken=flags["broken"]),
         hotflip=_given(passages=hotflip_passages, search=search, candidates=candidates, objective=objective),
     )
     study = pp.Study.from_toml(study_file, **settings) if study_file else pp.Study(**settings)
     return _execute([study], flags, out or Path("outputs", study_file.stem if study_file else "study"), _show_findings)
 
 
+@study_command
 def patch(
-    models: o.Models = None,
-    revisions: o.Revisions = None,
-    texts: o.Texts = None,
-    pairs: o.PairsFile = None,
-    clean: o.Clean = None,
-    perturbed: o.Perturbed = None,
-    correct: o.Correct = None,
-    incorrect: o.Incorrect = None,
-    task: o.TaskFile = None,
-    template: o.Template = None,
-    chat: o.Chat = False,
-    system: o.System = None,
-    few_shot: o.FewShot = None,
-    question: o.Question = None,
-    answer: o.Answer = None,
-    choices: o.Choices = None,
-    no_choices: o.NoChoices = False,
-    answer_as: o.AnswerAs = None,
-    marks: o.Marks = None,
-    n: o.N = None,
-    column: o.Column = None,
-    perturbations: o.Kinds = None,
-    rates: o.Rates = None,
-    edits: o.Edits = None,
-    only: o.Only = None,
-    only_pattern: o.OnlyPattern = None,
-    metrics: o.Metrics = None,
     method: o.Method = None,
-    broken: o.Broken = False,
     component: Annotated[list[str] | None, flag(f"{', '.join(SITES)}; repeatable. Default: head.")] = None,
     layer: Annotated[list[int] | None, flag("Only this layer; repeatable.", metavar="N")] = None,
     head: Annotated[
@@ -229,23 +179,10 @@ def patch(
     top: Annotated[int | None, flag("How many cells screening patches exactly. Default: 20.", metavar="N")] = None,
     steps: o.Steps = None,
     out: o.Folder = Path("outputs/patch"),
-    protocol: o.Protocol = None,
-    seeds: o.Seeds = None,
-    max_tokens: o.MaxTokens = None,
-    generate: o.Generate = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    engine: o.Engine = None,
-    precision: o.Precision = None,
-    memory_gb: o.MemoryGb = None,
-    trust_remote_code: o.Trust = False,
-    workers: o.Workers = None,
-    scheduler: o.Scheduler = None,
-    dry_run: o.DryRun = False,
-    progress: o.Progress = True,
+    **flags: Any,
 ) -> int:
     """Run a patching sweep, by default on token noise, or for a task on typos."""
-    flags = dict(locals())
+    given = dict(locals())
     from perturbprop.analyses.patching.specification import Specification
 
     parsed = {
@@ -255,12 +192,34 @@ def patch(
         "positions": positions if positions is None or positions[:1].isalpha() else positions.split(","),
         "by_position": "marks" if by_role else by_position,
     }
-    sweep = _given(
-        metrics=metrics, broken=broken, **{name: (flags | parsed)[name] for name in Specification.model_fields}
-    )
-    defaults = {} if pairs else {"perturbations": "typo" if task else "token"}
-    study = pp.Study(**defaults | _settings(flags), analyses="patching", patching=sweep)
-    return _execute([study], flags, out, _show_sweep)
+    sweep = _given(**{name: (given | parsed)[name] for name in Specification.model_fields})
+    return _execute([_one_analysis("patching", sweep, flags)], flags, out, _show_sweep)
+
+
+@study_command
+def circuit(
+    method: Annotated[str | None, flag("How edges are scored: integrated (the default), attribution or exact.")] = None,
+    steps: o.Steps = None,
+    verify: Annotated[
+        int | None, flag("How many of the strongest edges are also patched exactly. Default: 100.", metavar="N")
+    ] = None,
+    sizes: Annotated[
+        list[int] | None,
+        flag("Test the faithfulness of this many edges; repeatable. Default: 0.1% to all.", "--size", metavar="N"),
+    ] = None,
+    hold_out: Annotated[bool, Option(help="Find the circuit on every other pair, and test it on the rest.")] = True,
+    out: o.Folder = Path("outputs/circuit"),
+    **flags: Any,
+) -> int:
+    """Score every edge, and test how faithful the strongest are. By default on token noise, or for a task on typos."""
+    search = _given(method=method, steps=steps, verify=verify, sizes=sizes) | {"hold_out": hold_out}
+    return _execute([_one_analysis("circuit", search, flags)], flags, out, _show_circuits)
+
+
+def _one_analysis(analysis: str, sweep: dict[str, Any], flags: dict[str, Any]) -> "Study":
+    defaults = {} if flags["pairs"] else {"perturbations": "typo" if flags["task"] else "token"}
+    table = {analysis: sweep | _given(metrics=flags["metrics"], broken=flags["broken"])}
+    return pp.Study(**defaults | _settings(flags) | table, analyses=analysis)
 
 
 def _prepare(flags: dict[str, Any]) -> tuple["Study", list[str], Any]:

@@ -8,7 +8,7 @@ from perturbprop.report.wording import condition_name, with_interval
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import CONDITION, matching, split
 
-# Beyond this share of replies cut off and wrong, the accuracy may say more about the limit on tokens than about the model.
+# Beyond this share of replies cut off and wrong, accuracy may say more about the token limit than about the model.
 _MOST_CUT_OFF = 0.1
 
 

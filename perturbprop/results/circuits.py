@@ -82,7 +82,7 @@ class Faithfulness(Table):
         random = curves.loc[curves["rank"] == "random", [*keys, "faithfulness"]].rename(
             columns={"faithfulness": "random"}
         )
-        summary = curves[curves["rank"] == self.info["rank"]].merge(random, on=keys)
+        summary = curves[curves["rank"] == self.frame["rank"].iloc[0]].merge(random, on=keys)
         return summary[[*summary.columns.drop(["n", "reason"]), "n", "reason"]]
 
     def _curve(self, rank: str) -> tuple[np.ndarray, np.ndarray]:
@@ -90,7 +90,7 @@ class Faithfulness(Table):
         own = curves[curves["rank"].isin([rank, "given"])]
         if own["size"].nunique() < 2 or own["size"].duplicated().any():
             raise InputError(f"This area needs one curve of several sizes under rank={rank!r}: leave sizes= out.")
-        return own["faithfulness"].to_numpy(), own["size"].to_numpy() / self.info["all edges"]
+        return own["faithfulness"].to_numpy(), own["size"].to_numpy() / self.frame["all_edges"].iloc[0]
 
     @property
     def cpr(self) -> float:

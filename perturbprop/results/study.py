@@ -7,6 +7,7 @@ import pandas as pd
 
 from perturbprop.results.answers import Answers
 from perturbprop.results.attacks import AttackComparison, ShortlistAblation
+from perturbprop.results.circuits import Circuit, Faithfulness
 from perturbprop.results.comparison import Comparison, PropagationMap
 from perturbprop.results.conclusions import ATTACK, CONTROL, AcrossModels
 from perturbprop.results.heads import HeadRelation, HeadScores, relate_heads
@@ -62,6 +63,15 @@ class StudyTables(Comparison):
         return Patching(table.frame, {**table.info, **{key: sweep.get(key) for key in ("ablation", "receivers")}})
 
     @property
+    def circuit(self) -> Circuit:
+        """One circuit for each condition, seed and metric. Choose one with `.select` before plotting."""
+        return self._table(Circuit, "circuit")
+
+    @property
+    def faithfulness(self) -> Faithfulness:
+        return self._table(Faithfulness, "faithfulness")
+
+    @property
     def propagation_map(self) -> PropagationMap:
         """The first pair of each condition. Choose one with `.select` before plotting."""
         return self._table(PropagationMap, "propagation_map")
@@ -110,6 +120,8 @@ class StudyTables(Comparison):
             tables["accuracy"] = self.answers.summary()
         if self.has("word_recovery"):
             tables["recovery_by_layer"] = self.word_recovery.summary()
+        if self.has("faithfulness"):
+            tables["faithfulness_by_size"] = self.faithfulness.summary()
         if not rows.empty:
             tables |= {"signatures": self.signatures.summary(), "separability": self.signatures.separability()}
         if rows.drop_duplicates(CONDITION).duplicated("model").any():

@@ -15,7 +15,7 @@ from perturbprop.settings import Settings
 from perturbprop.study.columns import read_columns
 from perturbprop.study.fingerprint import Fingerprint, digest
 from perturbprop.study.kinds import ANALYSES, KINDS
-from perturbprop.study.settings import StudySettings
+from perturbprop.study.settings import StudySettings, SweepSettings
 from perturbprop.study.sources import sources
 from perturbprop.study.units import Request, Series, Tables, Task, Unit
 
@@ -145,15 +145,16 @@ class Plan:
 
 def _resolved(asked: StudySettings, texts: str, precision: str) -> StudySettings:
     """The settings with their defaults filled in, and with a digest in place of the data, which `columns` holds."""
-    is_task, sweep = asked.task is not None, asked.patching
-    if is_task and "metrics" not in sweep.model_fields_set:
-        sweep = sweep.model_copy(update={"metrics": ["answer_logprob"]})
+    is_task = asked.task is not None
+    sweeps = {
+        name: sweep.model_copy(update={"metrics": ["answer_logprob"]})
+        for name, sweep in asked
+        if is_task and isinstance(sweep, SweepSettings) and "metrics" not in sweep.model_fields_set
+    }
     max_tokens = asked.max_tokens or (None if asked.own_pairs or is_task else PASSAGE_TOKENS)
     data = {"texts": texts, "pairs": () if asked.own_pairs else None, "task": () if is_task else None}
     dropped: dict[str, Any] = {"models": [], "only": None, "marks": {}}
-    return asked.model_copy(
-        update={"max_tokens": max_tokens, "precision": precision, "patching": sweep, **data, **dropped}
-    )
+    return asked.model_copy(update={"max_tokens": max_tokens, "precision": precision, **sweeps, **data, **dropped})
 
 
 def _as_given(settings: Settings, *paths: str) -> dict[str, Any]:

@@ -91,8 +91,8 @@ class AnalysisSettings(Settings):
         return self.model_dump(mode="json", exclude=self.scope)
 
 
-class PatchingSettings(AnalysisSettings, Specification):
-    """Which conditions are patched, on how many passages and by which metrics, beside `patch`'s own specification."""
+class SweepSettings(AnalysisSettings):
+    """Which conditions are patched, on how many passages and by which metrics."""
 
     scope = {"passages", "perturbations", "rates", "metrics"}
 
@@ -101,6 +101,10 @@ class PatchingSettings(AnalysisSettings, Specification):
     rates: Rates | None = None
     metrics: Choices = ["kl"]  # for a task, the plan makes the default `answer_logprob`
     broken: bool = False  # patch only the questions that the perturbation broke
+
+
+class PatchingSettings(SweepSettings, Specification):
+    """A sweep's scope, beside `patch`'s own specification."""
 
     @model_validator(mode="after")
     def _metrics_fit_the_method(self) -> Self:
@@ -134,6 +138,31 @@ class PatchingSettings(AnalysisSettings, Specification):
     @property
     def selects_cells(self) -> bool:
         return self.layers is not None or self.heads is not None
+
+
+class CircuitSettings(SweepSettings):
+    """A search's scope, and the arguments of `find_circuit` and `faithfulness`."""
+
+    method: Literal["integrated", "attribution", "exact"] = "integrated"
+    steps: Count = 5
+    verify: Index = 100
+    sizes: Annotated[list[Index], *SEVERAL] | None = None
+    hold_out: bool = True  # find the circuit on every other pair, and test its faithfulness on the rest
+
+    @model_validator(mode="after")
+    def _metrics_can_score_edges(self) -> Self:
+        if "metrics" in self.model_fields_set:
+            from perturbprop.metrics.table import PATCHING_METRICS
+
+            usable = [name for name, metric in PATCHING_METRICS.items() if not metric.of_continuations]
+            _check_choices("circuit metric", self.metrics, usable)
+        return self
+
+    @property
+    def passes(self) -> float:
+        """Roughly how many forward passes one pair costs."""
+        scores = {"exact": 15_000, "integrated": 2 * self.steps + 2, "attribution": 4}[self.method]
+        return (scores + self.verify / 3 + 30) / (2 if self.hold_out else 1)
 
 
 class HotflipSettings(AnalysisSettings):
@@ -187,6 +216,7 @@ class StudySettings(Settings):
     generate: Index = 32
     drop_dimensions: Index = 5
     patching: PatchingSettings = PatchingSettings()
+    circuit: CircuitSettings = CircuitSettings()
     hotflip: HotflipSettings = HotflipSettings()
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -226,7 +256,7 @@ class StudySettings(Settings):
         if self.only is not None and self.only_pattern is not None:
             raise InputError("Both only and only_pattern say where to edit: give one of them.")
         if self.edits is not None:
-            if "rates" in self.model_fields_set or self.patching.rates:
+            if "rates" in self.model_fields_set or self.patching.rates or self.circuit.rates:
                 raise InputError("Both rates and edits say how much to edit: give one of them.")
             for kind in self._perturbations if not self.own_pairs else ():
                 if callable(kind) or (kind in PERTURBATIONS and not PERTURBATIONS[kind].countable):
@@ -251,6 +281,8 @@ class StudySettings(Settings):
             if isinstance(getattr(self, analysis), AnalysisSettings) and analysis not in self.chosen:
                 raise InputError(f"There are {analysis} settings, but no such analysis: add {analysis!r} to analyses.")
         _check_choices("perturbation", self._perturbations, PERTURBATIONS, ["custom", "hotflip", "hotflip_control"])
+        own = list(filter(callable, [*self.patching.metrics, *self.circuit.metrics]))
+        _check_choices("metric", own, ())
         names = [os.fspath(model) for model in self.models if isinstance(model, str | os.PathLike)]
         for name in self.revisions if isinstance(self.revisions, dict) else ():
             check_choice("model in revisions", name, names)
@@ -267,12 +299,12 @@ class StudySettings(Settings):
 
     @property
     def _perturbations(self) -> list[Any]:
-        return [*self.perturbations, *(self.patching.perturbations or ())]
+        return [*self.perturbations, *(self.patching.perturbations or ()), *(self.circuit.perturbations or ())]
 
     @property
     def functions(self) -> dict[str, Callable[..., Any]]:
         """The user's functions, under labels such as `perturbation my_typo` and `metric my_loss`."""
-        roles = {"perturbation": self._perturbations, "metric": self.patching.metrics}
+        roles = {"perturbation": self._perturbations, "metric": [*self.patching.metrics, *self.circuit.metrics]}
         named = {f"{role} {name_of(one)}": one for role, choices in roles.items() for one in choices if callable(one)}
         return named | ({} if self.judge is None else {"judge": self.judge})
 

@@ -90,8 +90,8 @@ def faithfulness(
             sweep.rows(engine, outcome._replace(patched=outcome.patched[order]), **labels)
             for outcome in sweep.outcomes(engine, work, progress)
         )
-    info = {"rank": next(iter(rankings)), "all edges": len(everything)}
-    return Faithfulness(frame.drop(columns=["position", "direction"]), sweep.describe(engine, engine.precision) | info)
+    frame = frame.drop(columns=["position", "direction"]).assign(all_edges=len(everything))
+    return Faithfulness(frame, sweep.describe(engine, engine.precision) | {"rank": next(iter(rankings))})
 
 
 def _kept(graph: Graph, edges: Ranking) -> Mask:

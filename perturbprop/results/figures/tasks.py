@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from perturbprop.results.figures import style
-from perturbprop.results.figures.curves import _curve, _name_axes, _one_scale
+from perturbprop.results.figures.curves import _one_scale, curve, name_axes
 from perturbprop.results.figures.style import colour_of, facets, panels, plain, titled
 
 _TITLES = {
@@ -42,15 +42,15 @@ def accuracy(summary: pd.DataFrame, metric: str) -> go.Figure:
     for frame, place in models:
         clean, perturbed = (frame[frame["metric"] == f"{metric}_{side}"] for side in ("clean", "perturbed"))
         if one_rate:
-            _curve(figure, place, ["clean"], clean.nlargest(1, "n"), "clean", _CLEAN)
+            curve(figure, place, ["clean"], clean.nlargest(1, "n"), "clean", _CLEAN)
         for name, colour, dash, rows in _lines(perturbed, ["rate", "seed"] if one_rate else ["seed"]):
             if one_rate:
-                _curve(figure, place, [name], rows, name, colour)
+                curve(figure, place, [name], rows, name, colour)
             else:
                 own = clean[clean["perturbation"] == rows["perturbation"].iloc[0]].nlargest(1, "n").assign(rate=0.0)
                 rows = pd.concat([own, rows[rows["rate"] > 0].sort_values("rate")])
-                _curve(figure, place, rows["rate"] * 100, rows, name, colour, dash)
-        _name_axes(figure, place, "" if one_rate else "Rate (%)", _TITLES[metric] if place["col"] == 1 else "")
+                curve(figure, place, rows["rate"] * 100, rows, name, colour, dash)
+        name_axes(figure, place, "" if one_rate else "Rate (%)", _TITLES[metric] if place["col"] == 1 else "")
     if one_rate:
         figure.update_xaxes(type="category")
     return _one_scale(figure).update_layout(showlegend=not one_rate)
@@ -62,6 +62,6 @@ def word_recovery(summary: pd.DataFrame) -> go.Figure:
     figure, models = _by_model(summary, title)
     for frame, place in models:
         for name, colour, dash, rows in _lines(frame, ["rate", "seed"]):
-            _curve(figure, place, rows["layer"], rows, name, colour, dash, value="recovery")
-        _name_axes(figure, place, "Layer", title if place["col"] == 1 else "")
+            curve(figure, place, rows["layer"], rows, name, colour, dash, value="recovery")
+        name_axes(figure, place, "Layer", title if place["col"] == 1 else "")
     return _one_scale(figure).update_yaxes(rangemode="tozero")

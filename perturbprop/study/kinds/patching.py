@@ -8,21 +8,23 @@ from perturbprop.analyses.tasks.evaluation import evaluate
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError
 from perturbprop.inputs.kinds import PERTURBATIONS
+from perturbprop.inputs.pairs import Pairs
 from perturbprop.metrics.table import METRICS
 from perturbprop.results.conclusions import GROUP_SIZE
 from perturbprop.study.kinds.pairs import answered, make, pairs_of
 from perturbprop.study.kinds.record import Kind
 from perturbprop.study.kinds.tasks import ANSWERS, check_answers
-from perturbprop.study.settings import StudySettings, name_of
+from perturbprop.study.settings import StudySettings, SweepSettings, name_of
 from perturbprop.study.units import Columns, Request, Tables, Task, Unit, conditions
 
 DEFAULT_PASSAGES = 8  # a sweep costs thirty times the other analyses, so it gets few unless it is asked for by name
 MEAN_PASSAGES = 64  # mean ablation averages over this many of the first passages
 
 
-def _requests(study: StudySettings) -> Iterator[Request]:
-    sweep = study.patching
-    passages = sweep.passages or (None if study.analyses else DEFAULT_PASSAGES)
+def sweep_requests(
+    kind: str, study: StudySettings, sweep: SweepSettings, passages: int | None, step: int | None
+) -> Iterator[Request]:
+    """One series for each condition and metric, and the pairs that they run on."""
     patched = conditions(study, sweep.perturbations, sweep.rates)
     yield from (Request("pairs", condition, passages=passages) for condition in patched)
     for metric in map(name_of, sweep.metrics):
@@ -30,12 +32,16 @@ def _requests(study: StudySettings) -> Iterator[Request]:
         # Which questions are broken rests on all that the answers rest on.
         settings += ANSWERS.settings if sweep.broken else ()
         basis = (("kind answers", ANSWERS.version),) if sweep.broken else ()
-        step = None if sweep.ranks_all_passages else GROUP_SIZE
-        yield from (Request("patching", condition, metric, passages, step, settings, basis) for condition in patched)
+        yield from (Request(kind, condition, metric, passages, step, settings, basis) for condition in patched)
 
 
-def _check(study: StudySettings, columns: Columns) -> None:
+def _requests(study: StudySettings) -> Iterator[Request]:
     sweep = study.patching
+    passages = sweep.passages or (None if study.analyses else DEFAULT_PASSAGES)
+    return sweep_requests("patching", study, sweep, passages, None if sweep.ranks_all_passages else GROUP_SIZE)
+
+
+def check_sweep(study: StudySettings, sweep: SweepSettings, columns: Columns) -> None:
     if "logit_diff" in sweep.metrics and not ({"correct", "incorrect"} <= columns.keys() or "question" in columns):
         raise InputError(
             "The metric 'logit_diff' needs your own pairs, with columns named correct and incorrect, or a task."
@@ -50,21 +56,27 @@ def _check(study: StudySettings, columns: Columns) -> None:
         )
 
 
-def _run(model: Model, study: StudySettings, task: Task) -> dict[Unit, Tables]:
+def pairs_to_patch(model: Model, study: StudySettings, task: Task, sweep: SweepSettings) -> tuple[Pairs, list[Any]]:
+    """A task's pairs, with their answers if the metrics need them, and its units' metrics."""
     pairs = pairs_of(model, study, task, task.units[0])
-    names, generate = [str(unit.series.variant) for unit in task.units], study.generate or 32
-    if study.patching.broken or any(name in METRICS and METRICS[name].answers for name in names):
+    names = [str(unit.series.variant) for unit in task.units]
+    if sweep.broken or any(name in METRICS and METRICS[name].answers for name in names):
         pairs = answered(pairs, task.columns)
-    if pairs and study.patching.broken:
-        pairs = pairs.select(evaluate(model, pairs, generate=generate, judge=study.judge, progress=False).broken)
+    if pairs and sweep.broken:
+        answers = evaluate(model, pairs, generate=study.generate or 32, judge=study.judge, progress=False)
+        pairs = pairs.select(answers.broken)
+    return pairs, [study.functions.get(f"metric {name}", name) for name in names]
+
+
+def _run(model: Model, study: StudySettings, task: Task) -> dict[Unit, Tables]:
+    pairs, metrics = pairs_to_patch(model, study, task, study.patching)
     if not pairs:
         return {unit: {} for unit in task.units}
 
-    options = {**study.patching.options(), "generate": generate}
+    options = {**study.patching.options(), "generate": study.generate or 32}
     del options["broken"]
     if task.leading["clean"]:
         options["mean_over"] = make(model, study, task.units[0].series.condition, task.leading, 0)
-    metrics: list[Any] = [study.functions.get(f"metric {name}", name) for name in names]
     result = patch(model, pairs, metrics, progress=False, **options)
     rows = result.frame.assign(precision=result.info["precision"])
     return {unit: {"patching": rows[rows["metric"] == unit.series.variant]} for unit in task.units}
@@ -84,7 +96,7 @@ PATCHING = Kind(
     run=_run,
     cost=lambda study, unit: unit.size * study.patching.passes / len(study.patching.metrics),
     settings=("patching", "precision"),
-    check=_check,
+    check=lambda study, columns: check_sweep(study, study.patching, columns),
     shares=_shares,
     # Own pairs are mostly short prompts, of which one is too quick to time.
     trial=lambda study, unit: unit._replace(
