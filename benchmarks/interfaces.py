@@ -18,8 +18,9 @@ from tests.jupyter import click_head, jupyterlab, open_and_run
 # From the press of the mouse button to the first frame after the last of the figures is drawn.
 STOPWATCH = """() => {
     document.addEventListener("mousedown", () => { window.pressed = performance.now(); window.took = 0; }, true);
-    document.querySelectorAll(".js-plotly-plot").forEach((plot) => plot.on("plotly_afterplot", () =>
-        requestAnimationFrame(() => setTimeout(() => { window.took = performance.now() - window.pressed; }))));
+    new MutationObserver(() =>
+        requestAnimationFrame(() => setTimeout(() => { window.took = performance.now() - window.pressed; }))
+    ).observe(document.querySelector(".pp-explorer"), { childList: true, subtree: true });
 }"""
 
 
@@ -113,8 +114,7 @@ def clicking(texts):
         page.wait_for_timeout(3000)
         page.evaluate(STOPWATCH)
         for head in range(12):
-            click_head(page, head, head, 12, 12)
+            click_head(page, head, head)
             page.wait_for_timeout(1000)
-            page.wait_for_selector(f".gtitle:has-text('Head {head}.{head} of')")
             times.append(page.wait_for_function("window.took").json_value() / 1000)
     report("median", np.median(times), most=0.2, detail=f"slowest {max(times):.3g}")

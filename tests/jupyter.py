@@ -48,12 +48,9 @@ def open_and_run(page, lab, folder, code):
         "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'", timeout=90_000
     )
     page.evaluate("void window.jupyterapp.commands.execute('notebook:run-all-cells')")
-    page.wait_for_selector(".js-plotly-plot .hm image", timeout=180_000)
+    page.wait_for_selector(".pp-explorer canvas", timeout=180_000)
 
 
-def click_head(page, layer, head, layers, heads):
-    box = page.locator(".js-plotly-plot .nsewdrag").first.bounding_box()
-    x, y = box["x"] + box["width"] * (head + 0.5) / heads, box["y"] + box["height"] * (layer + 0.5) / layers
-    page.mouse.move(x, y, steps=3)
-    page.wait_for_timeout(400)
-    page.mouse.click(x, y)
+def click_head(page, layer, head):
+    page.locator(f'.pp-explorer button[data-head="{layer}.{head}"]').first.click()
+    page.wait_for_selector(f".pp-explorer h3:text-is('Head {layer}.{head}')")

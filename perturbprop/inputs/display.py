@@ -9,12 +9,10 @@ from typing import Any
 
 import regex
 
-from perturbprop.inputs.alignment import diff
-
 # Control characters, line separators, and the marks that override the direction of the text after them.
 _INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
-_COLOURS = {"clean": "rgba(0,114,178,.25)", "perturbed": "rgba(230,159,0,.4)"}
+SIDE_COLOURS = {"clean": "rgba(0,114,178,.25)", "perturbed": "rgba(230,159,0,.4)"}
 
 
 def visible(text: str) -> str:
@@ -25,16 +23,6 @@ def visible(text: str) -> str:
 def as_html(text: str) -> str:
     """Safe in a page. Each dollar sign stands in its own element, where a notebook's MathJax cannot pair it."""
     return escape(visible(text)).replace("$", "<span>$</span>")
-
-
-def marked_html(clean: str, perturbed: str) -> list[str]:
-    """Two texts, safe in a page, each with the characters that differ from the other marked."""
-    spans, sides = diff(clean, perturbed), []
-    for text, own, colour in zip((clean, perturbed), (spans[:, :2], spans[:, 2:]), _COLOURS.values(), strict=True):
-        pieces = [as_html(text[start:end]) for start, end in pairwise([0, *own.ravel().tolist(), len(text)])]
-        pieces[1::2] = [f'<span style="background:{colour};text-decoration:underline">{x}</span>' for x in pieces[1::2]]
-        sides.append("".join(pieces))
-    return sides
 
 
 def unchanged_positions(record: Mapping[str, Any]) -> tuple[set[int], set[int]]:
@@ -72,8 +60,10 @@ def _side_html(labels: Sequence[str], kept: set[int], colour: str) -> str:
         changed |= position not in kept
         if label:  # otherwise the token is part of a symbol that a later one ends
             style = f"border-inline-end:1px solid #8884{f';background:{colour};text-decoration:underline' * changed}"
-            words += [[]] * label[0].isspace()
+            special = bool(re.fullmatch("<.+>", label))  # a word of its own, whatever it touches
+            words += [[]] * (label[0].isspace() or special)
             words[-1].append((label, f'<span title="position {position}" style="{style}">{as_html(label)}</span>'))
+            words += [[]] * special
             changed = False
     # A Latin letter in a right-to-left word would make the browser swap the parts around it, as if they were shuffled.
     forced = '<span dir="rtl" style="unicode-bidi:bidi-override">{}</span>'
@@ -88,7 +78,7 @@ def diff_html(record: Mapping[str, Any]) -> str:
     rows = [
         f'<div style="opacity:.7">{side}</div><div dir="{direction(record["clean_text"])}" style="{style}">'
         f"{_side_html(record[f'{side}_labels'], kept, colour)}</div>"
-        for (side, colour), kept in zip(_COLOURS.items(), unchanged_positions(record), strict=True)
+        for (side, colour), kept in zip(SIDE_COLOURS.items(), unchanged_positions(record), strict=True)
     ]
     layout = "display:grid;grid-template-columns:auto 1fr;gap:.5em 1em;font-size:13px"
     return f'<div class="pp-diff tex2jax_ignore mathjax_ignore" style="{layout}">{"".join(rows)}</div>'

@@ -12,7 +12,7 @@ from perturbprop.errors import InputError
 from perturbprop.inputs.display import as_html
 from perturbprop.results.comparison import Attention, Comparison
 from perturbprop.results.figures import style
-from perturbprop.results.figures.heatmaps import as_matrix, head_rows, hover_text
+from perturbprop.results.figures.heatmaps import MISSING, as_matrix, head_rows, hover_text
 from perturbprop.results.heads import HeadScores, check_model
 from perturbprop.results.patching import Patching
 from perturbprop.results.table import Result
@@ -46,7 +46,7 @@ def overview_html(panels: Panels, model: Model) -> str:
     values = np.concatenate([rows["value"].to_numpy(float) for rows in panels.values()])
     signed, limit = bool((values < 0).any()), float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1
     colours = sample_colorscale(style.SIGNED_SCALE if signed else style.POSITIVE_SCALE, 101)
-    low, grids = -limit * signed, []
+    low, grids = -limit if signed else 0, []
     for title, rows in panels.items():
         known = {(row["layer"], row["head"]): row for row in rows.to_dict("records")}
         cells = ["<i></i>", *(f"<i>{head}</i>" for head in range(model.n_heads))]
@@ -55,9 +55,7 @@ def overview_html(panels: Panels, model: Model) -> str:
             for head in range(model.n_heads):
                 row = known.get((layer, head), {"layer": layer, "head": head, "value": np.nan})
                 shade = (
-                    colours[round(100 * (row["value"] - low) / (limit - low))]
-                    if np.isfinite(row["value"])
-                    else "#d9d9d9"
+                    colours[round(100 * (row["value"] - low) / (limit - low))] if np.isfinite(row["value"]) else MISSING
                 )
                 hover = hover_text(row, "value", ["layer", "head"]).replace("<br>", "&#10;").replace('"', "&quot;")
                 cells.append(f'<button data-head="{layer}.{head}" title="{hover}" style="background:{shade}"></button>')

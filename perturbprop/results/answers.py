@@ -1,6 +1,7 @@
 """A model's answers on both sides of each question: accuracies, and the questions that broke."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from perturbprop.errors import InputError, check_choice, check_count
-from perturbprop.inputs.display import as_html, marked_html, visible
+from perturbprop.inputs.alignment import diff
+from perturbprop.inputs.display import SIDE_COLOURS, as_html, visible
 from perturbprop.maths import paired, stats
 from perturbprop.results.figures import tasks
 from perturbprop.results.figures.style import name_of, varying
@@ -41,13 +43,23 @@ class Examples:
         titles = ["Sample", "Question, clean and perturbed", "Edits, by token", "Expected", "Clean answer"]
         body = []
         for name, row in zip(self.names, self.rows.itertuples(), strict=True):
-            sides = marked_html(row.question_clean, row.question_perturbed)
+            sides = _marked_html(row.question_clean, row.question_perturbed)
             question = "".join(f'<div style="min-width:22em;margin:.2em 0">{side}</div>' for side in sides)
             rest = (row.edits, row.expected, row.answer_clean, row.answer_perturbed)
             body.append(_html_row("td", [as_html(f"{row.sample} {name}"), question, *map(as_html, rest)]))
         head = _html_row("th", [*titles, "Perturbed answer"])
         table = f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>" if body else ""
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{self.heading}</p>{table}</div>'
+
+
+def _marked_html(clean: str, perturbed: str) -> list[str]:
+    """Two texts, safe in a page, each with the characters that differ from the other marked."""
+    spans, sides = diff(clean, perturbed), []
+    for text, own, colour in zip((clean, perturbed), (spans[:, :2], spans[:, 2:]), SIDE_COLOURS.values(), strict=True):
+        pieces = [as_html(text[start:end]) for start, end in pairwise([0, *own.ravel().tolist(), len(text)])]
+        pieces[1::2] = [f'<span style="background:{colour};text-decoration:underline">{x}</span>' for x in pieces[1::2]]
+        sides.append("".join(pieces))
+    return sides
 
 
 def _html_row(tag: str, cells: list[str]) -> str:

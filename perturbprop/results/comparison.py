@@ -37,7 +37,7 @@ class Geometry(Measurements):
 
     def plot(self, metric: str | None = None) -> Figure:
         """`cka` or `cosine` by layer, with its floor. The default is CKA, unless the texts are too short for it."""
-        metric = metric or ("cka" if self._has("cka") else "cosine")
+        metric = ("cka" if self._has("cka") else "cosine") if metric is None else metric
         check_choice("metric", metric, ("cka", "cosine"))
         floor = f"{metric}_floor"
         return curves.by_layer(self.summary(metric), floor=self.summary(floor) if self._has(floor) else None)
@@ -47,6 +47,7 @@ class Dimension(Measurements):
     unit, cells, headline = "group", ("layer",), ("id_delta",)
 
     def plot(self, metric: str = "id_delta") -> Figure:
+        check_choice("metric", metric, ("id_clean", "id_perturbed", "id_delta"))
         return curves.by_layer(self.summary(metric))
 
 
@@ -54,6 +55,7 @@ class Attention(Measurements):
     cells, headline, tested = ("layer", "head"), ("entropy_delta",), True
 
     def plot(self, metric: str = "entropy_delta") -> Figure:
+        check_choice("metric", metric, ("entropy_clean", "entropy_perturbed", "entropy_delta"))
         return heatmaps.of_summary(self.summary(metric), "mean", metric, signed=metric == "entropy_delta")
 
     def highlights(self) -> pd.DataFrame:

@@ -9,12 +9,22 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from perturbprop.errors import InputError
+from perturbprop.errors import InputError, check_choice
 from perturbprop.maths.classifier import held_out_hits
 from perturbprop.maths.stats import spearman
 from perturbprop.metrics.table import BEHAVIOR
 from perturbprop.results.figures import curves, heatmaps
-from perturbprop.results.table import CONDITION, Table, condition_keys, describe, split, spread, stacked
+from perturbprop.results.table import (
+    CONDITION,
+    Table,
+    condition_keys,
+    describe,
+    matching,
+    middle_rate,
+    split,
+    spread,
+    stacked,
+)
 
 ATTACK, CONTROL = "hotflip", "hotflip_control"
 GROUP_SIZE = 8
@@ -187,9 +197,13 @@ class AcrossModels(Disruption):
     families: Mapping[str, str]
 
     def by_depth(self) -> pd.DataFrame:
-        """CKA and the dimension delta on relative depth, (layer + 1) / layers."""
+        """CKA, the cosine and the dimension delta on relative depth, (layer + 1) / layers."""
         parts = []
-        for name, metric, unit in (("geometry", "cka", "sample"), ("dimension", "id_delta", "group")):
+        for name, metric, unit in (
+            ("geometry", "cka", "sample"),
+            ("geometry", "cosine", "sample"),
+            ("dimension", "id_delta", "group"),
+        ):
             for condition, rows in split(self.frames[name], CONDITION) if len(self.frames.get(name, ())) else ():
                 cells, values = spread(rows, ["layer"], metric, unit)
                 depth = (cells["layer"] + 1) / len(cells)
@@ -221,11 +235,21 @@ class AcrossModels(Disruption):
             )
         return pd.DataFrame(rows)
 
-    def plot(self, metric: str = "cka", rate: float | None = None) -> Figure:
-        """One panel per perturbation, at `rate` or the middle one, with the models on relative depth."""
+    def plot(self, metric: str | None = None, rate: float | None = None) -> Figure:
+        """One panel per perturbation, with the models on relative depth.
+
+        Args:
+            metric: `cka`, `cosine` or `id_delta`. By default the first of these that the texts are long enough for.
+            rate: By default the middle one.
+        """
         rows = self.by_depth()
-        if rows.empty:
+        if rows.empty or (rows := rows.dropna(subset="mean")).empty:
             return super().plot()
-        rates = sorted(rows["rate"].dropna().unique())
-        rate = rates[len(rates) // 2] if rate is None and rates else rate
-        return curves.by_depth(rows[(rows["metric"] == metric) & (rows["rate"].isna() | (rows["rate"] == rate))])
+        metric = rows["metric"].iloc[0] if metric is None else metric
+        check_choice("metric", metric, list(rows["metric"].unique()))
+        rates = rows["rate"].dropna().unique().tolist()
+        if rate is not None and rate not in rates:
+            raise InputError(f"There is no rate {rate!r}: choose from {rates}.")
+        return curves.by_depth(
+            matching(rows, {"metric": metric, "rate": [middle_rate(rows) if rate is None else rate, np.nan]})
+        )

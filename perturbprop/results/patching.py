@@ -79,12 +79,16 @@ class Patching(Table):
 
         `effect` is its numerator: the change towards the other run's side of zero. So the two differ in sign where the
         perturbed run's value is the lower, as a logit difference's is. An ablation also has `change`, the ablated
-        value less the unablated one in the metric's own units, with its interval.
+        value less the unablated one in the metric's own units, with its interval. A sweep by position has the clean
+        `token`, where all pairs have the same one.
         """
         parts, keys, ablation = [], self.cell_keys, self.info.get("ablation")
         for labels, rows in split(self.frame, [*self.condition_keys, "metric"]):
             ratios = Ratios(rows, keys)
             columns = ratios.columns() | {"exact": rows.groupby(keys, dropna=False)["exact"].all().to_numpy()}
+            if "token" in rows:
+                tokens = rows.groupby(keys, dropna=False)["token"]
+                columns["token"] = tokens.first().where(tokens.nunique() == 1).to_numpy()
             if ablation:
                 changes = ratios.effects * (-1 if rows["direction"].iloc[0] == DIRECTIONS[0] else 1)
                 change = describe(changes)
@@ -130,7 +134,8 @@ class Patching(Table):
         """Draw each cell.
 
         Args:
-            value: By default `recovery`; `effect` where no cell has one; and `change` for an ablation.
+            value: By default `recovery`; `effect` where no cell has one; and `change` for an ablation. `effect` is
+                recovery times the gap, so the two differ in sign where the perturbed run's value is the lower.
             against: A sweep of total effects, to draw these direct ones (`receivers="logits"`) against.
         """
         summary = self.summary()
@@ -143,7 +148,7 @@ class Patching(Table):
                 raise InputError("against= must be a sweep of the same pairs, cells and metric, without receivers.")
             return sweeps.direct_against_total(both)
         usual = "change" if "change" in summary else "recovery" if summary["recovery"].notna().any() else "effect"
-        value = value or usual  # type: ignore[assignment]
+        value = usual if value is None else value  # type: ignore[assignment]
         check_choice("value", value, [name for name in ("recovery", "effect", "change") if name in summary])
         return sweeps.of_sweep(style.with_interval(summary, str(value)), str(value), self.info)
 

@@ -60,7 +60,9 @@ class StudyTables(Comparison):
     def patching(self) -> Patching:
         sweep = self.manifest["settings"].get("patching", {})
         table = self._table(Patching, "patching")
-        return Patching(table.frame, {**table.info, **{key: sweep.get(key) for key in ("ablation", "receivers")}})
+        return Patching(
+            table.frame, {**table.info, **{key: sweep.get(key) for key in ("ablation", "receivers", "direction")}}
+        )
 
     @property
     def circuit(self) -> Circuit:

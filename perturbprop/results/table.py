@@ -11,12 +11,13 @@ import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 
-from perturbprop.errors import InputError, check_choice
+from perturbprop.errors import InputError, as_list, check_choice
 from perturbprop.inputs.display import as_html
 from perturbprop.maths import stats
 from perturbprop.results.files import save_table
 
 CONDITION = ["model", "perturbation", "rate"]
+_MOST_FOLDED = 500  # rows of a displayed table that open on a click
 POOLED = "pooled seeds"  # a key of `info`: the seeds are repeats of one condition, as in a study
 
 
@@ -76,17 +77,29 @@ def stacked(parts: Sequence[pd.DataFrame], first: Sequence[str] = (*CONDITION, "
     return frame[[*(name for name in first if name in frame), *(name for name in frame if name not in first)]]
 
 
+def middle_rate(rows: pd.DataFrame) -> float:
+    rates = sorted(rows["rate"].dropna().unique())
+    return rates[len(rates) // 2] if rates else float("nan")
+
+
 def table_html(frame: pd.DataFrame, most: int = 20) -> str:
+    """The first `most` rows, and further ones that open on a click."""
+
     def cell(value: Any) -> str:
         if pd.isna(value):
             return ""
         return f"{value:.3g}" if isinstance(value, float) else as_html(str(value))
 
-    head = "".join(f"<th>{as_html(str(name))}</th>" for name in frame)
-    rows = frame.head(most).itertuples(index=False)
-    body = "".join(f"<tr>{''.join(f'<td>{cell(value)}</td>' for value in row)}</tr>" for row in rows)
-    more = f"<p>{len(frame) - most} more rows</p>" if len(frame) > most else ""
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{more}"
+    def table(rows: pd.DataFrame) -> str:
+        head = "".join(f"<th>{as_html(str(name))}</th>" for name in frame)
+        lines = ("".join(f"<td>{cell(value)}</td>" for value in row) for row in rows.itertuples(index=False))
+        body = "".join(f"<tr>{line}</tr>" for line in lines)
+        return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+
+    if (rest := frame.iloc[most : most + _MOST_FOLDED]).empty:
+        return table(frame)
+    cut = f", of {len(frame) - most:,}" if len(frame) - most > len(rest) else ""
+    return f"{table(frame.head(most))}<details><summary>{len(rest)} more rows{cut}</summary>{table(rest)}</details>"
 
 
 class Result(ABC):
@@ -156,9 +169,12 @@ class Measurements(Table):
 
     def summary(self, metric: str | Sequence[str] | None = None) -> pd.DataFrame:
         """Each metric's mean per condition and cell. `n` counts the values that are not missing."""
-        metrics = [metric] if isinstance(metric, str) else metric or [m for m in self.headline if self._has(m)]
+        metrics = [m for m in self.headline if self._has(m)] if metric is None else as_list(metric)
+        labels = {*self.condition_keys, "seed", self.unit, *self.cells}
         for name in metrics:
-            check_choice("metric", name, list(self.frame.select_dtypes("number")))
+            check_choice(
+                "metric", name, [column for column in self.frame.select_dtypes("number") if column not in labels]
+            )
         parts = []
         for condition, rows in split(self.frame, self.condition_keys):
             for name in metrics or self.headline:

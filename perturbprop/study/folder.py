@@ -11,7 +11,7 @@ import pandas as pd
 from perturbprop.engine.model import as_model
 from perturbprop.errors import InputError
 from perturbprop.inputs.pairs import Pairs
-from perturbprop.report.findings import findings
+from perturbprop.report.findings import statements
 from perturbprop.report.page import write_report
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import matching
@@ -104,8 +104,8 @@ class StudyResults(StudyTables):
 
     @property
     def findings(self) -> list[str]:
-        """The sentences that open the report."""
-        return findings(self)
+        """The report's findings, the most important first."""
+        return [statement.text for statement in statements(self)]
 
     def write_report(self) -> Path:
         """Write `report.html` in the study's folder, and return its path."""

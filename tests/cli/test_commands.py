@@ -37,7 +37,7 @@ def test_run_then_report_without_a_model(cli, model_folder, tmp_path, monkeypatc
     status, out, _ = cli(
         "run --n 3 --perturbation typo --perturbation synonym --rate 0.3 --max-tokens 24 --out d --model", model_folder
     )
-    assert (status, "Predictions move most" in out) == (0, True)
+    assert (status, "Predictions change under" in out) == (0, True)
     for table in ("behavior", "geometry", "dimension", "attention", "patching", "pairs"):
         assert set(pd.read_parquet(f"d/{table}.parquet")["perturbation"]) == {"typo", "synonym"}
     (tmp_path / "d" / "report.html").unlink()
@@ -45,6 +45,17 @@ def test_run_then_report_without_a_model(cli, model_folder, tmp_path, monkeypatc
     assert cli("report d --csv")[0] == 0
     assert (tmp_path / "d" / "report.html").exists()
     assert len(pd.read_csv("d/csv/behavior.csv")) == 6
+
+
+def test_circuit(cli, model_folder):
+    line = "circuit --n 4 --max-tokens 16 --verify 2 --size 20 --steps 2 --out d --model"
+    status, out, errors = cli(line, model_folder)
+    assert status == 0, errors
+    top = pd.read_parquet("d/circuit.parquet").iloc[0]
+    assert (status, out.splitlines()[2].split()[:2]) == (0, [top["sender"], top["receiver"]])
+    assert pd.read_parquet("d/faithfulness.parquet")["size"].unique().tolist() == [20]
+    status, _, errors = cli(line, model_folder, "--method", "screened")
+    assert (status, errors.count("\n")) == (2, 1)
 
 
 def test_one_failed_model_costs_no_other_and_sets_the_status(cli, model_folder):

@@ -4,6 +4,7 @@ import torch
 
 import perturbprop as pp
 from perturbprop.engine.base import Engine
+from perturbprop.notebook.inspector import SOURCES
 from tests import oracle
 from tests.models import boot, tiny, tiny_hf
 from tests.studies import HOSTILE
@@ -49,12 +50,60 @@ def test_the_explorer_runs_nothing_twice(model, texts, monkeypatch):
             for measure in explorer.measure.options:
                 explorer.measure.value = measure
                 explorer.select(2, 3)
-        return explorer.heatmap.data[0].z
+        return explorer._screen.overview
 
-    tour()
-    monkeypatch.setattr(Engine, "run", None)
-    np.testing.assert_array_equal(tour(), torch.eye(3, 4))
+    shown = tour()
+    for engine in Engine.__subclasses__():
+        monkeypatch.setattr(engine, "run", None)
+    assert tour() == shown
     assert (explorer.inspection.info["layer"], explorer.inspection.info["head"]) == (2, 3)
+
+
+@torch.no_grad()
+def test_the_explorer_shows_nothing_stale(texts, monkeypatch):
+    bridge = boot(tiny_hf("gpt2"))
+    explorer = pp.explore(bridge, pp.perturb(bridge, texts[:1], "token", max_tokens=12))
+    explorer.select(0, 1)
+    old = explorer._screen.overview, explorer._screen.head["patterns"]
+    bridge.blocks[0].attn.W_Q.data[1] = 0
+    explorer.select(0, 1)
+    assert explorer._screen.overview != old[0]
+    assert explorer._screen.head["patterns"] != old[1]
+
+    def interrupted(*_, **__):
+        assert "Computing" in explorer._screen.overview
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("perturbprop.notebook.explorer.patch", interrupted)
+    explorer.measure.value = "KL recovery, all pairs (estimated)"
+    assert "Interrupted" in explorer._screen.overview
+    assert "button" not in explorer._screen.overview
+
+
+def test_the_explorer_takes_only_this_models_heads(model, texts):
+    pairs = pp.perturb(model, texts[:1], "token", max_tokens=8)
+    others = pp.head_scores(pp.Model(model.bridge, "another"), ["some text"])
+    for options, message in (
+        ({"measures": {"m": pp.patch(model, pairs, component="residual", by_position=True)}}, "not one value a head"),
+        ({"measures": [torch.eye(3, 4)]}, "must be a dict"),
+        ({"measures": {"m": torch.eye(3)}}, "3 layers by 4 heads"),
+        ({"measures": {"m": others}}, "came from another"),
+        ({"scores": others}, "came from another"),
+    ):
+        with pytest.raises(pp.InputError, match=message):
+            pp.explore(model, pairs, **options)
+
+
+def test_attends_most_to_names_the_token_that_got_the_attention(model):
+    pair = pp.Pairs.from_texts(model, "the man was in the house", "the man wzqxs in the house")[0]
+    for head in range(4):
+        named = pp.inspect_head(model, pair, 1, head).promoted
+        clean, perturbed = (oracle.run(tiny("gpt2")[1], tokens)[3][1, head] for tokens in pair.tokens)
+        for row in named.itertuples():
+            side = int(row.side == "perturbed")
+            received = (clean, perturbed)[side][pair.alignment[:, side]].sum(0)
+            assert row.position in (received[1:].argsort(descending=True)[:SOURCES] + 1).tolist()
+            assert row.token == (pair.clean_labels, pair.perturbed_labels)[side][row.position]
 
 
 @pytest.mark.hub
@@ -63,7 +112,7 @@ def test_tokens_stay_text_and_keep_their_own_rows(gpt2, model, page, tmp_path):
     pair = pp.Pairs.from_texts(gpt2, HOSTILE, HOSTILE.replace("<b>bold</b>", "<i>$y$</i>é"))[0]
     scores = pp.head_scores(model, ["some text"])
     grid = scores.frame.drop(columns=["layer", "head"]).sample(144, replace=True, random_state=0)
-    scores = type(scores)(grid.assign(layer=np.arange(144) // 12, head=np.arange(144) % 12), {})
+    scores = type(scores)(grid.assign(model=gpt2.name, layer=np.arange(144) // 12, head=np.arange(144) % 12), {})
     inspection = pp.inspect_head(gpt2, pair, 4, 11, scores=scores)
     figure = inspection.plot().update_yaxes(tickmode="linear")
     (tmp_path / "page.html").write_text(

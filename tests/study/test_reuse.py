@@ -147,7 +147,7 @@ def test_an_option_that_the_manifest_lacks_was_at_its_default(model, tmp_path, m
     with pytest.raises(pp.InputError, match="ablation is None there and 'zero' here"):
         cheap(model, analyses="patching", passages=1, patching={"ablation": "zero"}).run(tmp_path)
     computed = watch_units(monkeypatch)
-    assert "Patching head" in cheap(model, analyses="patching", passages=1).run(tmp_path).findings[0]
+    assert "for head " in cheap(model, analyses="patching", passages=1).run(tmp_path).findings[0]
     assert not computed
 
 

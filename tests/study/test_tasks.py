@@ -52,7 +52,7 @@ def test_a_study_gives_what_the_calls_give_and_resumes(folder, tmp_path, monkeyp
     stored = study.pairs(model, "homoglyph").select(answers.broken)[0]
     assert (stored.correct, stored.choices, stored.marks) == (broken[0].correct, broken[0].choices, broken[0].marks)
     assert study.findings[0].startswith(f"Accuracy is {answers.frame['correct_clean'].mean():.1%}")
-    assert "broken questions" in study.findings[-1]
+    assert any("broken questions" in line for line in study.findings)
 
     computed = watch_units(monkeypatch)
     asking(folder).run(tmp_path, progress=False)

@@ -158,10 +158,15 @@ class Sweep:
         """One row per target, place and metric. `labels` name the targets, and `absent` marks those the model lacks."""
         lacking, (clean, perturbed) = np.array(absent, dtype=bool)[:, None, None], outcome.baselines
         places = np.array(outcome.places, dtype=object)[:, None]
+        where: dict[str, Any] = {"position": places}
+        if self.spec.by_position == "marks":
+            where = {"position": None, "mark": places}
+        elif self.spec.by_position:
+            where["token"] = np.array(outcome.pair.clean_labels, dtype=object)[places.astype(int)]
         rows = block(
             sample=outcome.pair.sample,
             **{name: np.asarray(values)[:, None, None] for name, values in labels.items()},
-            **({"position": None, "mark": places} if self.spec.by_position == "marks" else {"position": places}),
+            **where,
             metric=[metric.name for metric in self.metrics],
             clean=clean,
             perturbed=perturbed,

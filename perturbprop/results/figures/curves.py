@@ -45,14 +45,15 @@ def curve(
         legendgroup=name,
         showlegend=all(trace.name != name for trace in figure.data),
         text=[
-            f"{m:.3g}" + ("" if np.isnan(a) else f" [{a:.3g}, {b:.3g}]") for m, a, b in zip(y, low, high, strict=True)
+            f"{m:.3g}" + ("" if np.isnan(a) else f" [{a:.3g}, {b:.3g}]") + ("" if n is None else f", n = {n}")
+            for m, a, b, n in zip(y, low, high, rows.get("n", [None] * len(rows)), strict=True)
         ],
         hovertemplate="%{x}: %{text}",
         **place,
     )
 
 
-def _one_scale(figure: go.Figure) -> go.Figure:
+def one_scale(figure: go.Figure) -> go.Figure:
     for axis in list(figure.select_yaxes())[1:]:
         axis.matches = "y"
     return figure.update_layout(showlegend=True)
@@ -63,13 +64,19 @@ def name_axes(figure: go.Figure, place: dict[str, int], x: str, y: str) -> None:
     figure.update_yaxes(title_text=y, **place)
 
 
+def _topic(summary: pd.DataFrame) -> str:
+    return title_of(summary["metric"].iloc[0]).split(" (")[0]
+
+
 def dose_response(summary: pd.DataFrame) -> go.Figure:
     """Each metric against the rate. With one rate, the perturbations stand side by side."""
     one_rate = summary["rate"].nunique() < 2
     heading, models = facets(summary, ["model"])
     metrics = list(summary["metric"].unique())
     heading += (
-        f" at {style.name_of({'rate': summary['rate'].max()})}" if one_rate and summary["rate"].notna().any() else ""
+        f"{', ' * bool(heading)}rate {style.name_of({'rate': summary['rate'].max()})}"
+        if one_rate and summary["rate"].notna().any()
+        else ""
     )
     figure, places = panels([""] * len(metrics), titled("Change from the clean run", heading))
     for metric, place in zip(metrics, places, strict=True):
@@ -86,7 +93,7 @@ def by_layer(summary: pd.DataFrame, floor: pd.DataFrame | None = None) -> go.Fig
     """One panel per model and rate, and one line per perturbation."""
     heading, frames = facets(summary, ["model", "rate"])
     floors = {} if floor is None else facets(floor, ["model", "rate"])[1]
-    figure, places = panels(list(frames), titled(title_of(summary["metric"].iloc[0]), heading), height=280)
+    figure, places = panels(list(frames), titled(f"{_topic(summary)}, by layer", heading), height=280)
     for (title, frame), place in zip(frames.items(), places, strict=True):
         for kind, rows in style.in_order(frame).groupby("perturbation", sort=False):
             curve(figure, place, rows["layer"], rows, plain(kind), colour_of(kind))
@@ -95,14 +102,14 @@ def by_layer(summary: pd.DataFrame, floor: pd.DataFrame | None = None) -> go.Fig
                 curve(figure, place, rows["layer"], rows, "floor (unrelated text)", colour_of(kind), "dot", band=False)
                 figure.data[-1].legendrank = 2000
         name_axes(figure, place, "Layer", title_of(summary["metric"].iloc[0]) if place["col"] == 1 else "")
-    return _one_scale(figure)
+    return one_scale(figure)
 
 
 def by_depth(summary: pd.DataFrame) -> go.Figure:
     """One panel per condition, and one line per model."""
     heading, frames = facets(style.in_order(summary), ["perturbation", "rate"])
     colours = dict(zip(summary["model"].unique(), style.OTHER_COLOURS * len(summary), strict=False))
-    figure, places = panels(list(frames), titled(title_of(summary["metric"].iloc[0]), heading))
+    figure, places = panels(list(frames), titled(f"{_topic(summary)}, by depth", heading))
     for frame, place in zip(frames.values(), places, strict=True):
         for model, rows in frame.groupby("model", sort=False):
             curve(figure, place, rows["depth"], rows, plain(model), colours[model])
@@ -112,13 +119,13 @@ def by_depth(summary: pd.DataFrame) -> go.Figure:
             "Relative depth (1 = last layer)",
             title_of(summary["metric"].iloc[0]) if place["col"] == 1 else "",
         )
-    return _one_scale(figure)
+    return one_scale(figure)
 
 
 def causal(summary: pd.DataFrame, score: str) -> go.Figure:
     heading, frames = facets(summary, ["model", "perturbation", "rate", "metric"])
     titles = [f"{name} p = {rows['curve_p_value'].iloc[0]:.2g}".strip() for name, rows in frames.items()]
-    figure, places = panels(titles, titled(f"Top heads by {plain(score)} score", heading), height=280)
+    figure, places = panels(titles, titled(f"Top heads by {plain(style.words_for(score))} score", heading), height=280)
     for rows, place in zip(frames.values(), places, strict=True):
         null = rows.assign(ci_low=rows["null_low"], ci_high=rows["null_high"])
         curve(figure, place, rows["k"], null, "random, same layers (95% of sets)", "#777777", "dash", "null_mean")
@@ -187,9 +194,10 @@ def score_against_response(frame: pd.DataFrame, correlations: pd.DataFrame, scor
     found = facets(correlations, keys)[1]
     titles = [
         "{}<br>ρ = {:.2f}, within layers {:.2f}".format(
-            name, *found[name].loc[found[name]["score"] == score, "spearman"]
-        )
-        for name in frames
+            plain(style.phrase(dict(rows[style.varying(frame, [*keys[:-1], "seed"])].iloc[0]))),
+            *found[name].loc[found[name]["score"] == score, "spearman"],
+        ).replace(" nan", " none")
+        for name, rows in frames.items()
         for score in scores
     ]
     figure, places = panels(
@@ -214,8 +222,9 @@ def score_against_response(frame: pd.DataFrame, correlations: pd.DataFrame, scor
             **place,
         )
         response = rows["response"].iloc[0]
-        y = title_of("recovery" if response.endswith("recovery") else response) if place["col"] == 1 else ""
-        name_axes(figure, place, f"{score.replace('_', '-').capitalize()} score (0 to 1)", y)
+        metric = response.removesuffix("_recovery")
+        y = title_of(response) if metric == response else f"{title_of('recovery')}<br>{plain(style.words_for(metric))}"
+        name_axes(figure, place, f"{score.replace('_', '-').capitalize()} score (0 to 1)", y * (place["col"] == 1))
     return figure.update_layout(showlegend=False)
 
 

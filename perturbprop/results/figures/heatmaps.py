@@ -13,7 +13,15 @@ from perturbprop.results.figures import style
 from perturbprop.results.figures.style import plain, titled
 
 _CORRECTED = "not significant after correcting for the number of cells"
-_MARKS = {"significant": ("circle", "significant (5% false discovery)"), "estimated": ("line-ne", "estimated")}
+MISSING = "#d9d9d9"
+# With many passages nearly every cell is significant, so only a panel's largest are ringed: at most so many, and
+# only those of at least this share of its largest value.
+_MOST_RINGED, _LARGE = 8, 1 / 3
+_MARKS: dict[str, dict[str, Any]] = {
+    "estimated": {"symbol": "line-ne", "size": 7, "line": {"width": 0.7, "color": "#777"}},
+    "large and significant": {"size": 11, "color": "rgba(0,0,0,0)", "line": {"width": 2, "color": "#E6B800"}},
+    "missing": {"symbol": "square", "size": 11, "color": MISSING},
+}
 
 
 def as_matrix(values: Any) -> Float[np.ndarray, "layer head"]:
@@ -49,7 +57,8 @@ def plot_heads(values: Any, *, title: str | None = None, label: str = "value", s
 def of_summary(summary: pd.DataFrame, value: str, metric: str, signed: bool) -> go.Figure:
     keys = ["model", "perturbation", "rate", *(["metric"] if metric == "score" else [])]
     heading, frames = style.facets(summary, keys)
-    return grids(frames, value, titled(style.title_of(metric), heading), style.title_of(metric), signed)
+    topic = f"{style.title_of(metric).split(' (')[0]} of each head"
+    return grids(frames, value, titled(topic, heading), style.title_of(metric), signed)
 
 
 def signatures(summary: pd.DataFrame) -> go.Figure:
@@ -58,7 +67,7 @@ def signatures(summary: pd.DataFrame) -> go.Figure:
     return grids(
         frames,
         "relative",
-        titled("Signatures", heading),
+        titled("Each perturbation's signature", heading),
         label,
         bool((summary["relative"] < 0).any()),
         across,
@@ -69,7 +78,13 @@ def signatures(summary: pd.DataFrame) -> go.Figure:
 def rank_agreement(table: pd.DataFrame) -> go.Figure:
     heading, frames = style.facets(table, ["model"])
     return grids(
-        frames, "spearman", heading, "Spearman over conditions", True, dict.fromkeys(frames, "other"), "metric"
+        frames,
+        "spearman",
+        titled("Agreement between measures", heading),
+        "Spearman over conditions",
+        True,
+        dict.fromkeys(frames, "other"),
+        "metric",
     )
 
 
@@ -94,29 +109,29 @@ def grids(
     )
     marked: set[str] = set()
     for (name, rows), place in zip(frames.items(), places, strict=True):
-        (y, y_axis), (x, x_axis) = _axis(rows[down]), _axis(rows[axes[name]])
+        (y, y_axis), (x, x_axis) = _axis(rows, down), _axis(rows, axes[name])
         figure.add_trace(_heatmap(rows, value, [down, axes[name]], y, x), **place)
-        estimated = ~rows["exact"] if "exact" in rows else None
-        for mark, chosen in (("estimated", estimated), ("significant", rows.get("significant"))):
-            if chosen is not None and chosen.any():
-                figure.add_trace(
-                    _marks(mark, x[chosen.to_numpy(bool)], y[chosen.to_numpy(bool)], mark not in marked), **place
-                )
-                marked.add(mark)
+        places_of = {mark: (x[chosen], y[chosen]) for mark, chosen in _marked(rows, value).items() if chosen.any()}
+        if np.isnan(figure.data[-1].z).any():
+            places_of["missing"] = ([None], [None])  # only for the legend
+        for mark, (xs, ys) in places_of.items():
+            key = {"name": mark, "legendgroup": mark, "showlegend": mark not in marked}
+            figure.add_scatter(x=xs, y=ys, mode="markers", marker=_MARKS[mark], hoverinfo="skip", **key, **place)
+            marked.add(mark)
         figure.update_xaxes(x_axis, **place)
         figure.update_yaxes(y_axis | {"range": y_axis["range"][::-1]}, **place)
     values = np.concatenate([rows[value].to_numpy(float) for rows in frames.values()])
     limit = float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1
     if len(frames) == 1 and widest <= 40:
-        figure.update_layout(width=max(480, widest * (40 if named else 26) + (380 if named else 230)))
+        figure.update_layout(width=max(560, widest * (40 if named else 26) + (380 if named else 230)))
     return figure.update_layout(
         coloraxis=colour_axis(label, limit, signed, height),
-        plot_bgcolor="#d9d9d9",  # what shows through where a value is missing
+        plot_bgcolor=MISSING,  # what shows through where a value is missing
         legend={
             "orientation": "h",
             "x": 1,
             "xanchor": "right",
-            "y": 1 - 30 / figure.layout.height,
+            "y": 1 - 52 / figure.layout.height,
             "yref": "container",
             "yanchor": "top",
         },
@@ -138,20 +153,34 @@ def colour_axis(label: str, limit: float, signed: bool, height: float) -> dict[s
     }
 
 
-def _axis(labels: pd.Series) -> tuple[np.ndarray, dict[str, Any]]:
-    """Each row's coordinate, and the axis that shows them."""
-    axis: dict[str, Any] = {"showgrid": False, "zeroline": False}
-    if pd.api.types.is_numeric_dtype(labels):
-        at = labels.to_numpy(int)
-        span = at.max() - at.min() + 1
-        axis |= {
-            "title": str(labels.name).capitalize(),
-            "tickangle": 0,
-            "dtick": 1 if span <= 14 else 2 if span <= 50 else 10,
-        }
-    else:
+def _marked(rows: pd.DataFrame, value: str) -> dict[str, np.ndarray]:
+    marks = {"estimated": ~rows["exact"].to_numpy(bool)} if "exact" in rows else {}
+    if "significant" in rows:
+        size = rows[value].abs()
+        large = size.where(rows["significant"].eq(True) & (size >= _LARGE * size.max()))
+        marks["large and significant"] = (large.rank(ascending=False, method="first") <= _MOST_RINGED).to_numpy()
+    return marks
+
+
+def _axis(rows: pd.DataFrame, key: str) -> tuple[np.ndarray, dict[str, Any]]:
+    """Each row's coordinate, and the axis that shows them. What was not asked for takes no room."""
+    labels, axis = rows[key], dict[str, Any](showgrid=False, zeroline=False)
+    if not pd.api.types.is_numeric_dtype(labels):
         at, names = pd.factorize(labels)
-        axis |= {"tickvals": list(range(len(names))), "ticktext": [plain(name) for name in names]}
+        texts = [plain(style.words_for(name) if key in ("metric", "other") else name) for name in names]
+        axis |= {"tickvals": list(range(len(names))), "ticktext": texts}
+    elif key == "distance":
+        at = labels.to_numpy(int)
+    else:
+        numbers, first, at = np.unique(labels.to_numpy(int), return_index=True, return_inverse=True)
+        tokens = rows["token"].iloc[first] if key == "position" and "token" in rows else pd.Series([None] * len(first))
+        texts = [
+            f"{n}" if pd.isna(t) else f"{plain(style.shortened(t))} {n}" for n, t in zip(numbers, tokens, strict=True)
+        ]
+        worded = bool(tokens.notna().any())
+        step = -(-len(texts) // 64) if worded else 1 if len(texts) <= 14 else 2 if len(texts) <= 50 else 10
+        axis |= {"tickvals": list(range(0, len(texts), step)), "ticktext": texts[::step], "tickangle": -90 * worded}
+        axis["title"] = "Clean token and position" if worded else key.capitalize()
     return at, axis | {"range": [at.min() - 0.5, at.max() + 0.5]}
 
 
@@ -171,27 +200,20 @@ def _heatmap(rows: pd.DataFrame, value: str, keys: Sequence[str], y: np.ndarray,
 
 
 def hover_text(row: Mapping[str, Any], value: str, keys: Sequence[str]) -> str:
-    number = row.get("mean", row[value])
-    lines = [", ".join(f"{key} {plain(row[key])}" for key in keys), "missing" if pd.isna(number) else f"{number:.3g}"]
+    """A cell's place and the value that its colour shows, and then what qualifies that."""
+    place = [
+        plain(style.words_for(row[key])) if key in ("metric", "other") else f"{key} {plain(row[key])}" for key in keys
+    ]
+    place += [f"'{plain(row['token'])}'"] if pd.notna(row.get("token")) else []
+    lines = [", ".join(place), "missing" if pd.isna(row[value]) else f"{row[value]:.3g}"]
+    if value == "relative":
+        lines.append(f"mean {row['mean']:.3g}")
     if not pd.isna(row.get("ci_low")):
-        lines[1] += f" [{row['ci_low']:.3g}, {row['ci_high']:.3g}]"
+        lines[-1] += f" [{row['ci_low']:.3g}, {row['ci_high']:.3g}]"
     notes = [
+        f"n = {row['n']:.0f}" if pd.notna(row.get("n")) else "",
         row.get("reason"),
         "significant" if row.get("significant") else _CORRECTED if row.get("p_value", 1) < 0.05 else "",
         "" if row.get("exact", True) else "estimated",
     ]
     return "<br>".join([*lines, *filter(None, notes)])
-
-
-def _marks(kind: str, x: np.ndarray, y: np.ndarray, in_legend: bool) -> go.Scatter:
-    symbol, name = _MARKS[kind]
-    dot = kind == "significant"
-    marker = {
-        "symbol": symbol,
-        "size": 4 if dot else 7,
-        "color": "#222",
-        "line": {"width": 0.7, "color": "white" if dot else "#777"},
-    }
-    return go.Scatter(
-        x=x, y=y, mode="markers", marker=marker, name=name, legendgroup=kind, showlegend=in_legend, hoverinfo="skip"
-    )

@@ -30,7 +30,7 @@ COLOURS = {
 OTHER_COLOURS = ("#332288", "#882255", "#999933", "#44AA99", "#AA4499", "#661100", "#6699CC", "#117733")
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 SIGNED_SCALE, POSITIVE_SCALE = "RdBu_r", "Blues"
-MARGIN = {"l": 70, "r": 30, "t": 80, "b": 60}
+MARGIN = {"l": 70, "r": 30, "t": 100, "b": 60}
 GAP = 85  # pixels between rows of panels
 
 TITLES = {
@@ -55,6 +55,13 @@ TITLES = {
     "recovery": "Recovery (fraction of gap)",
     "effect": "Effect (metric's units)",
     "score": "Score (0 to 1)",
+}
+_WORDS = {
+    "kl": "KL",
+    "cka_drop": "fall in CKA",
+    "previous_token": "previous-token",
+    "achieved_rate": "achieved rate",
+    "answer_logprob_delta": "change in the answer's log-probability",
 }
 _TEMPLATE = layout.Template(
     layout={
@@ -125,9 +132,31 @@ def name_of(labels: Mapping[str, Any]) -> str:
     return " ".join(words)
 
 
+def words_for(name: str) -> str:
+    """A metric, score or response as the words of a sentence: `logit difference` for `logit_diff`."""
+    if name in _WORDS:
+        return _WORDS[name]
+    if name.endswith("_recovery"):
+        return f"recovery of the {words_for(name.removesuffix('_recovery'))}"
+    title = TITLES.get(name, name).split(" (")[0]
+    return title[0].lower() + title[1:] if name in TITLES and title[1:2].islower() else title
+
+
+def phrase(labels: Mapping[str, Any]) -> str:
+    """Such as `gpt2, typo 30%, logit difference`."""
+    kind = {key: labels[key] for key in ("perturbation", "rate") if key in labels}
+    parts = []
+    for key, value in labels.items():
+        if key == next(iter(kind), None):
+            parts.append("your own pairs" if value == "custom" else "rate " * (key == "rate") + name_of(kind))
+        elif key not in kind:
+            parts.append(words_for(value) if key in ("metric", "response") else name_of({key: value}))
+    return ", ".join(part for part in parts if part not in ("", "rate "))
+
+
 def titled(topic: str, shared: str) -> str:
-    """A heading: what is drawn, without its units, and then for what."""
-    return ": ".join(filter(None, [topic.split(" (")[0], shared]))
+    """A heading: what is drawn, without its units, and on a second line for what."""
+    return topic.split(" (")[0] + f"<br><sup>{shared}</sup>" * bool(shared)
 
 
 def varying(frame: pd.DataFrame, keys: Sequence[str]) -> list[str]:
@@ -137,11 +166,11 @@ def varying(frame: pd.DataFrame, keys: Sequence[str]) -> list[str]:
 def facets(frame: pd.DataFrame, keys: Sequence[str]) -> tuple[str, dict[str, pd.DataFrame]]:
     """A name for what all rows share, and the rows of each panel under a name for what differs."""
     differ = varying(frame, keys) + ["seed"] * ("seed" in frame and frame["seed"].nunique() > 1)
-    shared = name_of({key: frame[key].iloc[0] for key in keys if key in frame and key not in differ})
+    shared = phrase({key: frame[key].iloc[0] for key in keys if key in frame and key not in differ})
     if not differ:
         return plain(shared), {"": frame}
     groups = frame.groupby(differ, dropna=False, sort=False)
-    return plain(shared), {plain(name_of(dict(zip(differ, key, strict=True)))): rows for key, rows in groups}
+    return plain(shared), {plain(phrase(dict(zip(differ, key, strict=True)))): rows for key, rows in groups}
 
 
 def panels(
@@ -160,7 +189,7 @@ def panels(
 
 def frame(heading: str, height: float) -> dict[str, Any]:
     """The layout that every figure has."""
-    title = {"text": heading, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 14}, "font": {"size": 15}}
+    title = {"text": heading, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 22}, "font": {"size": 15}}
     return {"template": _TEMPLATE, "height": height, "title": title}
 
 

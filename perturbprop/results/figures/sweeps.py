@@ -26,7 +26,8 @@ def of_sweep(summary: pd.DataFrame, value: str, info: Mapping[str, Any]) -> go.F
     heads = summary["head"].notna()
     place = "mark" if "mark" in summary else "position"
     if summary[place].notna().any():
-        names = summary["component"].where(~heads, summary["component"] + " " + summary["head"].astype(str))
+        numbered = summary["component"] + " " + summary["head"].astype("Int64").astype(str)
+        names = summary["component"].map(lambda name: SITES[name].title).where(~heads, numbered)
         heading, frames = style.facets(summary.assign(component=names), [*_KEYS, "component"])
         across = dict.fromkeys(frames, place)
     else:
@@ -41,7 +42,8 @@ def _topic(value: str, info: Mapping[str, Any]) -> str:
         return f"{info['ablation'].replace('_', ' ').capitalize()} ablation"
     if info.get("receivers"):
         return f"Paths into {plain(', '.join(info['receivers']))}"
-    return style.title_of(value)
+    into = "clean" if info.get("direction") == "perturbed_to_clean" else "perturbed"
+    return f"{value.capitalize()} from patching into the {into} run"
 
 
 def _bars(summary: pd.DataFrame, value: str, topic: str, label: str) -> go.Figure:

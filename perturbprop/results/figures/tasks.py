@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from perturbprop.results.figures import style
-from perturbprop.results.figures.curves import _one_scale, curve, name_axes
+from perturbprop.results.figures.curves import curve, name_axes, one_scale
 from perturbprop.results.figures.style import colour_of, facets, panels, plain, titled
 
 _TITLES = {
@@ -53,7 +53,7 @@ def accuracy(summary: pd.DataFrame, metric: str) -> go.Figure:
         name_axes(figure, place, "" if one_rate else "Rate (%)", _TITLES[metric] if place["col"] == 1 else "")
     if one_rate:
         figure.update_xaxes(type="category")
-    return _one_scale(figure).update_layout(showlegend=not one_rate)
+    return one_scale(figure).update_layout(showlegend=not one_rate)
 
 
 def word_recovery(summary: pd.DataFrame) -> go.Figure:
@@ -64,4 +64,4 @@ def word_recovery(summary: pd.DataFrame) -> go.Figure:
         for name, colour, dash, rows in _lines(frame, ["rate", "seed"]):
             curve(figure, place, rows["layer"], rows, name, colour, dash, value="recovery")
         name_axes(figure, place, "Layer", title if place["col"] == 1 else "")
-    return _one_scale(figure).update_yaxes(rangemode="tozero")
+    return one_scale(figure).update_yaxes(rangemode="tozero")

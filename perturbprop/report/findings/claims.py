@@ -1,0 +1,95 @@
+"""Which differences a report may claim, and how it writes a number.
+
+A finding picks the largest of many measurements, which favours chance. So each claim's p-value is first multiplied by
+the number of measurements searched (Bonferroni), and Holm's procedure is then run over all of a report's claims. The
+chance that a report makes any false claim is then at most 5%, as far as the t-tests hold.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy.stats import t as student
+
+from perturbprop.maths import stats
+from perturbprop.results.figures.style import name_of
+
+LEVEL = 0.05
+
+
+class Claim(NamedTuple):
+    """A sentence that needs evidence, and what is said without it."""
+
+    p_value: float
+    holds: str
+    otherwise: str = ""
+
+
+class Finding(NamedTuple):
+    """Plain sentences, which only describe the sample, and claims, for one section of the report."""
+
+    section: str
+    model: str | None
+    parts: Sequence[str | Claim]
+
+
+class Statement(NamedTuple):
+    """A finding in the words that its evidence allows. `claims` counts the differences that it asserts."""
+
+    section: str
+    model: str | None
+    text: str
+    claims: int
+
+
+def stated(findings: Sequence[Finding]) -> list[Statement]:
+    """Word the findings, leaving out any that has nothing to say."""
+    p_values = sorted(np.nan_to_num([p.p_value for f in findings for p in f.parts if isinstance(p, Claim)], nan=1))
+    bar = next((p for rank, p in enumerate(p_values) if p * (len(p_values) - rank) > LEVEL), np.inf)
+    statements = []
+    for section, model, parts in findings:
+        words = [p if isinstance(p, str) else p.holds if p.p_value < bar else p.otherwise for p in parts]
+        if text := " ".join(filter(None, words)):
+            claims = sum(isinstance(part, Claim) and part.p_value < bar for part in parts)
+            statements.append(Statement(section, model, text, claims))
+    return statements
+
+
+def searched(p_value: float, among: int) -> float:
+    return float(np.minimum(1, np.nan_to_num(p_value * among, nan=1)))
+
+
+def p_value_of(row: Any, null: float = 0) -> float:
+    """The t-test that goes with a mean's interval. The longer arm counts, since a share's may be cut at 0 or 1."""
+    half = max(row["ci_high"] - row["mean"], row["mean"] - row["ci_low"])
+    with stats.quiet():
+        size = np.abs(row["mean"] - null) / np.float64(half) * student.ppf(0.975, row["n"] - 1)
+    return float(2 * student.sf(size, row["n"] - 1))
+
+
+def closest_rival(values: Float[np.ndarray, "unit option"], top: int) -> tuple[int, float]:
+    """The option that the largest in size is hardest to tell from, unit by unit, and the p-value for that.
+
+    Beating the closest rival in a two-sided test needs no correction for the number of options.
+    """
+    with stats.quiet():
+        sizes = values * np.sign(np.nanmean(values, 0))
+        leads = sizes[:, [top]] - sizes
+        p_values = np.where(np.nanmean(leads, 0) > 0, np.nan_to_num(stats.t_test(leads), nan=1), 1.0)
+    p_values[np.isnan(values).all(0) | (np.arange(values.shape[1]) == top)] = -1
+    return int(p_values.argmax()), float(p_values.max())
+
+
+def with_interval(row: Any, value: str = "mean", style: str = ".3g", unit: str = "", sign: float = 1) -> str:
+    """Such as `0.21 nats (95% interval 0.1 to 0.32)`. A `sign` of -1 suits a verb that already says "falls"."""
+    low, high = sorted([sign * row["ci_low"], sign * row["ci_high"]])
+    around = "" if pd.isna(low) else f" (95% interval {low:{style}} to {high:{style}})"
+    return f"{sign * row[value]:{style}}{unit}{around}"
+
+
+def condition_name(row: Any) -> str:
+    if row["perturbation"] == "custom":
+        return "your own edits"
+    return name_of({key: row[key] for key in ("perturbation", "rate")})
