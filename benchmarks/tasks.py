@@ -56,6 +56,17 @@ def our_scores(answers, sides):
     return np.concatenate([scores for side in sides for scores in answers.frame[f"choice_logprobs_{side}"]])
 
 
+def report_agreement(ours, theirs):
+    """The difference is relative, as rounding adds up over a choice: at 230 tokens, lm-eval is 0.002 off float64."""
+    difference = np.abs(ours - theirs)
+    report(
+        "  largest relative difference",
+        np.abs(difference / theirs).max(),
+        most=1e-4,
+        detail=f"{difference.max():.2g} nats",
+    )
+
+
 def race(name, task, least, trial):
     """Both score both sides. Ours is timed from the task, so that it pays for perturbing and tokenizing too."""
     model, sides, peer = loaded(GPT2), ("clean", "perturbed"), harness(1)
@@ -73,7 +84,7 @@ def race(name, task, least, trial):
     seconds, expected = theirs(best, pairs)
     ours, answers = timed(lambda: pp.evaluate(model, perturbed(), progress=False))
     report_speedup(f"{name} (its batch: {best})", ours, seconds, least)
-    report("  largest difference in log-probability", np.abs(our_scores(answers, sides) - expected).max(), most=1e-3)
+    report_agreement(our_scores(answers, sides), expected)
 
 
 @benchmark
@@ -94,8 +105,7 @@ def piqa_accuracy(texts):
         for name, column in (("accuracy, %", "correct_clean"), ("normalized, %", "correct_normalized_clean")):
             accuracy = 100 * answers.frame[column].mean()
             report(name, accuracy, detail=f"{accuracy:.2f}")
-        difference = our_scores(answers, ["clean"]) - harness_scores(harness(16), pairs, ["clean"])
-        report("largest difference in log-probability", np.abs(difference).max(), most=1e-3)
+        report_agreement(our_scores(answers, ["clean"]), harness_scores(harness(16), pairs, ["clean"]))
 
 
 def peak_on(texts, n):

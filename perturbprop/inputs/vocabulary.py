@@ -70,6 +70,10 @@ class Vocabulary:
         unknown = {tokenizer.unk_token_id} - {bos, tokenizer.eos_token_id}
         self._markup = np.isin(np.arange(len(tokenizer)), list(self.special - unknown))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pairs can be pickled. Only making new prompts needs the tokenizer, and that starts from a model."""
+        return {name: value for name, value in vars(self).items() if name != "_tokenizer"}
+
     @cached_property
     def _names(self) -> list[str]:
         return [self._backend.id_to_token(i) or "" for i in range(self.size)]

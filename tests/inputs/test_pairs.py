@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -33,7 +35,12 @@ def test_a_mark_is_the_last_token_of_the_last_occurrence(pairs):
 def test_answers_and_marks_follow_their_pairs(model, pairs, tmp_path):
     pairs.to_frame().to_parquet(tmp_path / "pairs.parquet")
     stored = pp.Pairs.from_frame(model, pd.read_parquet(tmp_path / "pairs.parquet"))
-    for some in (pairs[1:], pairs.select([1]), pairs.select(np.array([False, True])), stored[1:]):
+    for some in (
+        pickle.loads(pickle.dumps(pairs))[1:],
+        pairs.select([1]),
+        pairs.select(np.array([False, True])),
+        stored[1:],
+    ):
         (pair,) = some
         assert (pair.sample, pair.correct, pair.incorrect, pair.marks) == (1, " Ann", 300, pairs[1].marks)
     moved = pairs.retokenize(tiny_sentencepiece()[0])
