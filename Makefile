@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint benchmarks
+.PHONY: demo test test-all lint docs benchmarks
 
 demo: $(VENV)/.package
 	$(BIN)/perturbprop run data/demo.toml --out outputs/demo
@@ -18,6 +18,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks all $(if $(TEXTS),--texts $(TEXTS))

@@ -1,5 +1,7 @@
 """The manual's examples and the notebooks run."""
 
+import doctest
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -32,6 +34,39 @@ def test_python_examples(page, tmp_path, monkeypatch):
     for example in examples(page, "python"):
         exec(example, names)
     assert names["pp"] is pp
+
+
+METHODS = ["from_texts", "from_tokens", "select", "mark", "with_answers", "retokenize"]
+PUBLIC = [
+    *(getattr(pp.Study, name) for name in ("from_toml", "run", "dry_run")),
+    *filter(inspect.isfunction, (getattr(pp, name) for name in pp.__all__)),
+    *(getattr(pp.Pairs, name) for name in METHODS),
+]
+
+
+@pytest.mark.parametrize("call", PUBLIC, ids=lambda call: call.__name__)
+def test_every_public_call_is_documented(call):
+    signature, text = inspect.signature(call), inspect.getdoc(call)
+    assert set(
+        re.findall(r"^    \**(\w+): ", text.split("Returns:")[0], re.MULTILINE)
+    ) == signature.parameters.keys() - {"self"}
+    assert "Returns:" in text or signature.return_annotation is None
+    assert ">>> " in text
+
+
+@pytest.mark.hub
+def test_the_docstrings_examples_run(model, tmp_path, monkeypatch):
+    (tmp_path / "data").symlink_to(ROOT / "data")
+    monkeypatch.chdir(tmp_path)
+    texts = ["Then John and Mary met, and John gave it to", "Then Tom and Mary met, and Tom gave it to"]
+    pairs = pp.perturb(model, texts, "swap", edits=1, only="gave").with_answers(" Mary", " John")
+    for call in PUBLIC:
+        names = {"pp": pp, "model": model, "texts": texts, "pairs": pairs}
+        if call is pp.faithfulness:
+            names["circuit"] = pp.find_circuit(model, pairs, verify=0)
+        for example in doctest.DocTestParser().get_examples(call.__doc__):
+            exec(example.source, names)
+    assert (tmp_path / "propagation.html").exists()
 
 
 def test_shell_examples_parse():

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.analyses.rows import Block, block
+from perturbprop.analyses.rows import Columns, broadcast
 from perturbprop.engine.activations import Run
 from perturbprop.engine.architecture import NO_ATTENTION
 from perturbprop.engine.base import Engine
@@ -26,10 +26,10 @@ def mean_entropy(pair: Pair, side: int, run: Run, engine: Engine) -> Float[Tenso
     return entropy.cpu()
 
 
-def measure_attention(pair: Pair, clean: Run, perturbed: Run, engine: Engine) -> Block:
+def measure_attention(pair: Pair, clean: Run, perturbed: Run, engine: Engine) -> Columns:
     before, after = mean_entropy(pair, 0, clean, engine), mean_entropy(pair, 1, perturbed, engine)
     layers = np.arange(engine.n_layers)[:, None]
-    return block(
+    return broadcast(
         sample=pair.sample,
         layer=layers,
         head=np.arange(engine.n_heads),

@@ -5,14 +5,14 @@ from collections.abc import Sequence, Set
 
 from torch import Tensor
 
-from perturbprop.analyses.rows import Block, block
+from perturbprop.analyses.rows import Columns, broadcast
 from perturbprop.engine.activations import Run
 from perturbprop.inputs.pair import Pair
 from perturbprop.metrics.record import NOTHING_COMPARED, Metric, Subject
 from perturbprop.metrics.table import BEHAVIOR
 
 
-def measure_behavior(pair: Pair, runs: Sequence[Run], continuations: Sequence[list[int]], stops: Set[int]) -> Block:
+def measure_behavior(pair: Pair, runs: Sequence[Run], continuations: Sequence[list[int]], stops: Set[int]) -> Columns:
     """One row. `runs` and `continuations` are by side, and the second may be empty."""
 
     def value(metric: Metric, side: int) -> Tensor | float:
@@ -30,7 +30,7 @@ def measure_behavior(pair: Pair, runs: Sequence[Run], continuations: Sequence[li
             columns |= {f"{metric.name}_clean": values[metric, 0], f"{metric.name}_perturbed": values[metric, 1]}
         columns[metric.column] = values[metric, 1] - values.get((metric, 0), 0)
     reason = "no untouched token to score" if math.isnan(columns["untouched_nll_delta"]) else ""
-    return block(
+    return broadcast(
         sample=pair.sample,
         **columns,
         generated=min(map(len, continuations), default=0),

@@ -18,6 +18,13 @@ def cache(model: ModelLike, pair: Pair, names: str | Sequence[str] | None = None
         pair: One pair, such as `pairs[0]`.
         names: What to keep, by default everything. A name is a site, such as `pattern`, `z` or `resid_post`,
             meaning that site in every block, or a whole hook name.
+
+    Returns:
+        The clean run's cache and the perturbed run's. `pair.alignment` says which of their positions correspond.
+
+    Example:
+        >>> clean, perturbed = pp.cache(model, pairs[0], names=["pattern"])
+        >>> clean["pattern", 0]
     """
     from transformer_lens.utilities import get_act_name
 

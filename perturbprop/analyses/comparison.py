@@ -11,7 +11,7 @@ from perturbprop.analyses.attention import measure_attention
 from perturbprop.analyses.behavior import measure_behavior
 from perturbprop.analyses.dimension import Clouds
 from perturbprop.analyses.geometry import Residuals
-from perturbprop.analyses.rows import Block, Rows
+from perturbprop.analyses.rows import Columns, Rows
 from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
@@ -24,7 +24,7 @@ from perturbprop.progress import progress_bar
 from perturbprop.results.comparison import Comparison
 from perturbprop.results.conclusions import LEVELS, UNPAIRED, Level
 
-Found = list[tuple[int, str, Block]]  # the condition's index, the table's name, and rows
+Found = list[tuple[int, str, Columns]]  # the condition's index, the table's name, and rows
 
 
 def compare(
@@ -148,7 +148,7 @@ class _Comparer:
 
     def _condition(
         self, index: int, pairs: list[Pair], clean: dict[bytes, Run], continued: dict[Run, list[int]]
-    ) -> list[tuple[str, Block]]:
+    ) -> list[tuple[str, Columns]]:
         runs = clean | self._run(pair.perturbed_tokens for pair in pairs if not pair.unchanged)
         sides = [(clean[_key(pair.clean_tokens)], runs[_key(pair.perturbed_tokens)]) for pair in pairs]
         texts = dict(continued)

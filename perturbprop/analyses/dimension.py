@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 
 from perturbprop.analyses.geometry import FEWEST_POSITIONS, Residuals, States
-from perturbprop.analyses.rows import Block, block
+from perturbprop.analyses.rows import Columns, broadcast
 from perturbprop.engine.activations import Run
 from perturbprop.inputs.pair import Pair, common_prefix
 from perturbprop.maths.metrics import twonn
@@ -47,7 +47,7 @@ class Cloud:
             for side in (0, 1)
         ]
         self.points: dict[int, list[States]] = {}
-        self.result: Block | None = None
+        self.result: Columns | None = None
 
     def _dimension(self, side: int) -> Float[np.ndarray, " layer"]:
         if self.keys[side] not in self.measured:
@@ -66,7 +66,7 @@ class Cloud:
         if len(self.points) < len(self.positions):
             return
         clean, perturbed = self._dimension(0), self._dimension(1)
-        self.result = block(
+        self.result = broadcast(
             group=self.group,
             layer=np.arange(len(clean)),
             id_clean=clean,
@@ -97,7 +97,7 @@ class Clouds:
             self.open[condition, group] = Cloud(group[0] // GROUP_SIZE, pairs, self.measured[group])
         self.open[condition, group].add(pair, runs, residuals)
 
-    def finished(self) -> list[tuple[int, Block]]:
+    def finished(self) -> list[tuple[int, Columns]]:
         """The condition and the rows of each cloud that has become whole since the last call."""
         done = [(key[0], cloud.result) for key, cloud in self.open.items() if cloud.result]
         self.open = {key: cloud for key, cloud in self.open.items() if not cloud.result}

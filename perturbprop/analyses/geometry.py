@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from perturbprop.analyses.rows import Block, Rows, block
+from perturbprop.analyses.rows import Columns, Rows, broadcast
 from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine
 from perturbprop.engine.model import ModelLike, as_model
@@ -87,7 +87,7 @@ class Residuals:
             self._known[clean] = pair.compared, known
         return known
 
-    def measure(self, pair: Pair, clean: Run, perturbed: Run) -> tuple[Block, Block]:
+    def measure(self, pair: Pair, clean: Run, perturbed: Run) -> tuple[Columns, Columns]:
         """The pair's `geometry` and `propagation` rows."""
         kept, before, gram, floor, far = self._clean_side(pair, clean)
         layers, after = np.arange(len(before)), self.states(perturbed, pair.compared[:, 1]).mul_(kept)
@@ -95,7 +95,7 @@ class Residuals:
         reason = "a layer does not vary over the positions" if cka.isnan().any() else ""
         reason = f"CKA needs {FEWEST_POSITIONS} compared positions" if gram is None else reason
         cosines = cosine(before, after).cpu()
-        geometry = block(
+        geometry = broadcast(
             sample=pair.sample,
             layer=layers,
             cka=cka,
@@ -108,13 +108,25 @@ class Residuals:
         found = distance[distance >= 0].unique()
         member = (distance[:, None] == found).float()
         change, unrelated = ((1 - values) @ member / member.sum(0) for values in (cosines, far))
-        return geometry, block(
+        return geometry, broadcast(
             sample=pair.sample, layer=layers[:, None], distance=found, change=change, change_floor=unrelated
         )
 
 
 def propagation(model: ModelLike, pair: Pair, *, drop_dimensions: int = 5) -> PropagationMap:
-    """Where one pair's change enters and how far it spreads: the cosine at every layer and aligned token."""
+    """Where one pair's change enters and how far it spreads.
+
+    Args:
+        model: A `Model` or a `TransformerBridge`.
+        pair: One pair, such as `pairs[0]`.
+        drop_dimensions: How many dimensions of the largest variance to leave out, as they would swamp the cosine.
+
+    Returns:
+        The cosine between the two sides' states at every layer and aligned token.
+
+    Example:
+        >>> pp.propagation(model, pairs[0]).plot()
+    """
     model = as_model(model)
     model.check(pair, single=True)
     with model.session() as engine:
@@ -126,7 +138,7 @@ def propagation(model: ModelLike, pair: Pair, *, drop_dimensions: int = 5) -> Pr
         cosines, far = (
             cosine(before, after * kept) for after in (residuals.states(perturbed, new), residuals.unrelated(new))
         )
-    rows = block(
+    rows = broadcast(
         sample=pair.sample,
         layer=np.arange(len(cosines))[:, None],
         position=old,

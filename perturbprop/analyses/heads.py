@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from perturbprop.analyses.copying import OVCircuits, undefined_circuit
-from perturbprop.analyses.rows import Rows, block
+from perturbprop.analyses.rows import Rows, broadcast
 from perturbprop.engine.activations import Run
 from perturbprop.engine.architecture import NO_ATTENTION
 from perturbprop.engine.base import Engine
@@ -38,9 +38,21 @@ def head_scores(
     seed: int = 0,
     progress: bool = True,
 ) -> HeadScores:
-    """Previous-token, duplicate, induction and copying scores of every head, each in [0, 1].
+    """Previous-token, duplicate, induction and copying scores of every head, each from 0 to 1.
 
-    `texts` may also be `Pairs`, whose clean side and protocol are then used.
+    Args:
+        model: A `Model` or a `TransformerBridge`.
+        texts: The passages for the previous-token score, or `Pairs`, whose clean side and protocol are then used.
+        protocol: `aligned`, or `paper` for no BOS and a copying score from raw weights.
+        max_tokens: Cuts each passage.
+        seed: Seeds the random tokens that the other three scores use.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        One row per head. `matrix(score)` gives one score as [layer, head].
+
+    Example:
+        >>> pp.head_scores(model, texts).plot("induction")
     """
     model = as_model(model)
     check_count("seed", seed, least=0)
@@ -70,7 +82,7 @@ def head_scores(
         scores |= {f"{name}_low": low, f"{name}_high": high}
     layers, heads = np.divmod(np.arange(copied.size), model.n_heads)
     reason = np.where(np.isin(layers, engine.attention_layers), obstacle, NO_ATTENTION)
-    frame = Rows([block(layer=layers, head=heads, **scores, reason=reason)]).to_frame(model=model.name)
+    frame = Rows([broadcast(layer=layers, head=heads, **scores, reason=reason)]).to_frame(model=model.name)
     info = {"protocol": pairs.protocol, "passages": len(pairs), "seed": seed}
     return HeadScores(frame, model.describe(engine) | info)
 

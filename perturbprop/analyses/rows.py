@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-Block = dict[str, Any]
+Columns = dict[str, Any]
 
 
-def block(**columns: Any) -> Block:
+def broadcast(**columns: Any) -> Columns:
     """Rows from columns that broadcast against each other, as NumPy arrays do."""
     arrays = [value.cpu().numpy() if isinstance(value, Tensor) else np.asarray(value) for value in columns.values()]
     # Objects, since NumPy's own strings take four bytes a character in every row.
@@ -25,13 +25,13 @@ class Rows:
     passage. Joining blocks of like size keeps about log n of them, for n log n of copying.
     """
 
-    def __init__(self, blocks: Iterable[Block] = ()) -> None:
-        self.parts: list[Block] = []
+    def __init__(self, blocks: Iterable[Columns] = ()) -> None:
+        self.parts: list[Columns] = []
         self.count = 0
         for one in blocks:
             self.add(one)
 
-    def add(self, rows: Block) -> None:
+    def add(self, rows: Columns) -> None:
         self.parts.append(rows)
         self.count += 1
         # Like a binary counter: there is one part for each set bit of the count.
@@ -46,5 +46,5 @@ class Rows:
         return pd.DataFrame(labels | {name: x.astype(float) if x.dtype == np.float32 else x for name, x in columns})
 
 
-def _joined(blocks: Sequence[Block]) -> Block:
+def _joined(blocks: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([one[name] for one in blocks]) for name in blocks[0]}

@@ -35,10 +35,24 @@ def load_model(
     memory_gb: float | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
-    """A model from a Hub name, a folder or a `TransformerBridge`.
+    """Load a decoder-only language model.
 
-    `engine` is `auto` (fused where it is known to be right), `hooks` or `fused`. `precision="float32"` turns
-    the bfloat16 path of sweeps off. `memory_gb` bounds the activations, and so the batch sizes.
+    Args:
+        source: A Hub name, a folder or a `TransformerBridge`.
+        device: Such as `cpu` or `cuda:1`. By default TransformerLens chooses.
+        dtype: `float32`, the default, `bfloat16` or `float16`.
+        revision: A Hub branch, tag or commit.
+        engine: `auto` takes the fast `fused` engine wherever it is known to be right, and otherwise `hooks`.
+        precision: `auto` lets sweeps use bfloat16 for what a patch changes, where that is faster. `float32` turns
+            that off, and `bfloat16` forces it.
+        memory_gb: The budget for activations, which sets the batch sizes.
+        trust_remote_code: Whether the model's own code may run.
+
+    Returns:
+        The model, with its `bridge`, `name`, `n_layers` and `n_heads`.
+
+    Example:
+        >>> pp.load_model("gpt2", precision="float32")
     """
     check_choice("engine", engine, ENGINES)
     check_choice("precision", precision, PRECISIONS)

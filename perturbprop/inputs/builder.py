@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,13 +14,16 @@ from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.question import Prompt, Question, render
 from perturbprop.inputs.vocabulary import Encoded, Tokenization
 
+if TYPE_CHECKING:
+    from perturbprop.engine.model import ModelLike
+
 PROTOCOLS = ("aligned", "paper")
 
 
 class PairBuilder:
     """Collects pairs under one protocol, and the reason for each sample that cannot make one."""
 
-    def __init__(self, model: Any, protocol: str) -> None:
+    def __init__(self, model: "ModelLike", protocol: str) -> None:
         check_choice("protocol", protocol, PROTOCOLS)
         self.protocol = protocol
         self.tokenization = Tokenization.of(model, protocol)

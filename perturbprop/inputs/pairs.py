@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,9 @@ from perturbprop.inputs.regions import locate
 from perturbprop.inputs.retokenizing import add_retokenized
 from perturbprop.inputs.texts import as_passages
 from perturbprop.inputs.vocabulary import Tokenization, Vocabulary
+
+if TYPE_CHECKING:
+    from perturbprop.engine.model import ModelLike
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,7 +101,18 @@ class Pairs(Sequence[Pair]):
         return replace(self, items=tuple(map(marked, self)))
 
     def with_answers(self, correct: Any = None, incorrect: Any = None) -> "Pairs":
-        """The pairs with these answers: texts or token ids, one for all pairs or one for each."""
+        """Give the pairs the answers that `evaluate`, `answer_logprob` and `logit_diff` read.
+
+        Args:
+            correct: Texts with their leading space, or token ids: one for all pairs, or one for each.
+            incorrect: Likewise, what `logit_diff` sets against them.
+
+        Returns:
+            A copy of the pairs.
+
+        Example:
+            >>> pairs.with_answers(" Mary", " John")
+        """
         items = self.items
         for name, given in (("correct", correct), ("incorrect", incorrect)):
             if given is not None:
@@ -181,7 +195,7 @@ class Pairs(Sequence[Pair]):
     @classmethod
     def from_texts(
         cls,
-        model: Any,
+        model: "ModelLike",
         clean: Any,
         perturbed: Any,
         max_tokens: int | None = None,
@@ -203,6 +217,12 @@ class Pairs(Sequence[Pair]):
             correct: The answer that should follow, for each pair or for all: a token id, or a text of any length
                 with its leading space.
             incorrect: The answer that `logit_diff` sets against it.
+
+        Returns:
+            The pairs. Any that cannot be used is left out, with a warning and its reason in `excluded`.
+
+        Example:
+            >>> pp.Pairs.from_texts(model, "The cat sat on the", "The big black cat sat on the")
         """
         builder = PairBuilder(model, protocol)
         builder.add_own(as_passages(clean), as_passages(perturbed), max_tokens)
@@ -211,7 +231,7 @@ class Pairs(Sequence[Pair]):
     @classmethod
     def from_tokens(
         cls,
-        model: Any,
+        model: "ModelLike",
         clean_ids: Any,
         perturbed_ids: Any,
         protocol: str = "aligned",
@@ -231,6 +251,12 @@ class Pairs(Sequence[Pair]):
             name: What the `perturbation` column calls these pairs.
             correct: As for `from_texts`.
             incorrect: As for `from_texts`.
+
+        Returns:
+            The pairs.
+
+        Example:
+            >>> pp.Pairs.from_tokens(model, [464, 379, 332], [464, 329, 332])
         """
         builder = PairBuilder(model, protocol)
         clean, perturbed = _id_rows(clean_ids, builder), _id_rows(perturbed_ids, builder)
@@ -240,7 +266,7 @@ class Pairs(Sequence[Pair]):
         return cls.collected(builder, name).with_answers(correct, incorrect).announced()
 
     @classmethod
-    def from_frame(cls, model: Any, frame: pd.DataFrame, protocol: str = "aligned", **labels: Any) -> "Pairs":
+    def from_frame(cls, model: "ModelLike", frame: pd.DataFrame, protocol: str = "aligned", **labels: Any) -> "Pairs":
         """The inverse of `to_frame`, for a model with the tokenizer that made the rows."""
         vocabulary = Tokenization.of(model).vocabulary
         items = tuple(Pair.from_record(row, protocol, vocabulary) for row in frame.to_dict("records"))
@@ -250,8 +276,18 @@ class Pairs(Sequence[Pair]):
         seed = labels.pop("seed", None)
         return cls(items, vocabulary, protocol, **labels, seed=None if pd.isna(seed) else int(seed))
 
-    def retokenize(self, model: Any) -> "Pairs":
-        """The same texts, answers and marks under another model's tokenizer, and a chat under its template."""
+    def retokenize(self, model: "ModelLike") -> "Pairs":
+        """The same texts, answers and marks under another model's tokenizer, and a chat under its template.
+
+        Args:
+            model: The other model.
+
+        Returns:
+            Pairs that this model can read, aligned anew.
+
+        Example:
+            >>> pairs.retokenize(model)
+        """
         builder = PairBuilder(model, self.protocol)
         if builder.vocabulary.fingerprint == self.vocabulary.fingerprint and not any(pair.prompt for pair in self):
             return self

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,12 +16,15 @@ from perturbprop.inputs.kinds.record import CannotAct, Edited, Noise, Perturbati
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.inputs.windows import Window, Windows, windows
 
+if TYPE_CHECKING:
+    from perturbprop.engine.model import ModelLike
+
 OwnFunction = Callable[[str, float, np.random.Generator], str]
 DEFAULT_RATE = 0.3
 
 
 def perturb(
-    model: Any,
+    model: "ModelLike",
     texts: Any,
     kind: str | OwnFunction,
     rate: float | None = None,

@@ -36,11 +36,20 @@ _PAIR_COLUMNS = {
 
 
 def load_texts(source: Any, n: int | None = None, *, column: str | None = None, seed: int = 1) -> list[str]:
-    """Read passages: all of them in order, or a seeded sample of `n`.
+    """Read passages: all of them in order, or a seeded sample.
 
-    `source` is "sample", "wikitext2", "-" for standard input, the path of a TXT, CSV, TSV, JSON, JSON Lines,
-    Parquet or xlsx file, an iterable of strings, a pandas Series or DataFrame, or a Hugging Face Dataset.
-    `column` names the passages' column, where a table has several that could be.
+    Args:
+        source: "sample", "wikitext2", "-" for standard input, the path of a TXT, CSV, TSV, JSON, JSON Lines, Parquet
+            or xlsx file, an iterable of strings, a pandas Series or DataFrame, or a Hugging Face Dataset.
+        n: The size of the sample.
+        column: The passages' column, where a table has several that could be.
+        seed: Seeds the sample.
+
+    Returns:
+        The passages.
+
+    Example:
+        >>> texts = pp.load_texts("sample", n=2)
     """
     if n is not None:
         check_count("n", n)
@@ -81,6 +90,12 @@ def load_pairs(
             ends in `_idx` or `_id` holds token ids, and any other holds text.
         incorrect: That of incorrect answers, by default `incorrect`, `wrong_answers` or `corrupted_answer`.
         others: Further columns of text to read, such as the words to mark. Each comes under its own name.
+
+    Returns:
+        A dict of columns, which `Pairs.from_texts` takes as its arguments.
+
+    Example:
+        >>> pp.Pairs.from_texts(model, **pp.load_pairs("data/ioi.csv"))
     """
     given = {"clean": clean, "perturbed": perturbed, "correct": correct, "incorrect": incorrect}
     candidates = {role: _PAIR_COLUMNS[role] if name is None else [name] for role, name in given.items()}

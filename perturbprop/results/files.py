@@ -69,7 +69,16 @@ def _inert(cell: object) -> object:
 
 
 def save_figure(figure: Any, path: str | os.PathLike[str], width: int | None = None) -> None:
-    """Write a figure as offline .html, or as .png, .svg or .pdf, which need the `export` extra and Chromium."""
+    """Write a figure to a file.
+
+    Args:
+        figure: The result of any `plot()`.
+        path: Ends in .html, which works offline; or in .png, .svg or .pdf, which need the `export` extra and Chromium.
+        width: Of an image, in pixels.
+
+    Example:
+        >>> pp.save_figure(pp.propagation(model, pairs[0]).plot(), "propagation.html")
+    """
     target = Path(path)
     kind = target.suffix.lower().lstrip(".")
     check_choice("figure format", kind, ("html", "png", "svg", "pdf"))

@@ -86,7 +86,18 @@ class HeadRelation(Table):
 
 
 def relate_heads(scores: HeadScores, *responses: Any) -> HeadRelation:
-    """Correlate the four scores with entropy deltas (from `compare`) and with recovery (from `patch`)."""
+    """Correlate what each head does with how it responds to a perturbation.
+
+    Args:
+        scores: The result of `head_scores`.
+        *responses: Results of `compare`, for the change in entropy, and of `patch` over heads, for the recovery.
+
+    Returns:
+        One row per head and response. Its `summary()` has Spearman's correlations, overall and within layers.
+
+    Example:
+        >>> pp.relate_heads(pp.head_scores(model, texts), pp.patch(model, pairs)).summary()
+    """
     if not isinstance(scores, HeadScores) or not responses:
         raise InputError("Pass the result of head_scores, then results of compare or patch.")
     frames, correlations = [], []

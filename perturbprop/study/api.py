@@ -30,6 +30,12 @@ class Study(StudySettings):
         Args:
             path: The TOML file. Paths in it are relative to its folder.
             **overrides: Settings that replace the file's. A dict is merged into the file's table of that name.
+
+        Returns:
+            The study, checked but not yet run.
+
+        Example:
+            >>> pp.Study.from_toml("data/demo.toml", n=4)
         """
         return cls(**read_study_file(Path(path), overrides))
 
@@ -43,6 +49,12 @@ class Study(StudySettings):
             workers: Start this many Dask workers on this machine.
             client: A Dask `Client`, or a scheduler's address, whose workers to use.
             progress: Show a bar for each model.
+
+        Returns:
+            The folder's tables, such as `behavior` and `patching`, with its `findings` and `conclusions`.
+
+        Example:
+            >>> results = pp.Study(models=model, n=2, perturbations="typo", analyses="geometry").run("outputs/first")
         """
         from perturbprop.study.plan import Plan
         from perturbprop.study.runner import run_plans
@@ -54,6 +66,12 @@ class Study(StudySettings):
 
         Args:
             out: A study's folder, whose finished units are left out of the plan.
+
+        Returns:
+            For each model and analysis, the units left to compute and their estimated seconds.
+
+        Example:
+            >>> pp.Study(models=model, n=2, perturbations="typo", analyses="geometry").dry_run()
         """
         from perturbprop.study.estimate import estimate
         from perturbprop.study.plan import Plan

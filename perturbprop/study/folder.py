@@ -4,11 +4,10 @@ import os
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from perturbprop.engine.model import as_model
+from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.report.findings import statements
@@ -57,7 +56,7 @@ class StudyResults(StudyTables):
         models = {name: model for name, model in self.manifest["models"].items() if name in names}
         return replace(self, frames=frames, manifest=self.manifest | {"models": models})
 
-    def pairs(self, model: Any, perturbation: str, rate: float | None = None, seed: int | None = None) -> Pairs:
+    def pairs(self, model: ModelLike, perturbation: str, rate: float | None = None, seed: int | None = None) -> Pairs:
         """A condition's stored pairs.
 
         Args:
@@ -122,6 +121,12 @@ def load_study(folder: str | os.PathLike[str]) -> StudyResults:
 
     Args:
         folder: The study's folder, or one of its earlier manifests, such as `manifest.1.json`.
+
+    Returns:
+        The same as `Study.run`. No model is loaded.
+
+    Example:
+        >>> pp.load_study("outputs/first").geometry.plot()
     """
     path = Path(folder) if Path(folder).is_file() else Path(folder, MANIFEST)
     if not path.exists():

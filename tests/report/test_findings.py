@@ -85,6 +85,9 @@ def test_claims_follow_holm_and_scipy():
     assert kept(0.04, 0.01, 0.02) == [1, 1, 1]
     assert kept(0.04, 0.01, 0.03) == [0, 1, 0]
     assert kept(np.nan, 0.03) == [0, 0]
+    chain = [Claim(0.04, "first", "not first"), Claim(0.04, "second", "not second")]
+    assert stated([Finding("", None, chain)])[0].text == "first second"
+    assert stated([Finding("", None, chain)] * 2)[0].text == "not first"
     values = np.random.default_rng(0).normal([0.2, -2, 1.5], 1, (12, 3))
     assert p_value_of(pd.DataFrame(describe(values)).iloc[0]) == pytest.approx(
         stats.ttest_1samp(values[:, 0], 0).pvalue

@@ -2,14 +2,14 @@
 
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from perturbprop.analyses.attacks.search import Search, Strategy
 from perturbprop.engine.low_precision.differences import LowPrecision
-from perturbprop.engine.model import PRECISIONS, Model, as_model
+from perturbprop.engine.model import PRECISIONS, Model, ModelLike, as_model
 from perturbprop.errors import check_choice, check_count, check_rate
 from perturbprop.inputs.builder import PairBuilder
 from perturbprop.inputs.kinds.record import Noise
@@ -24,26 +24,42 @@ OBJECTIVES = ("nll", "untouched")
 
 
 def hotflip(
-    model: Any,
+    model: ModelLike,
     texts: Any,
     rate: float = 0.3,
     seed: int = 0,
     *,
     candidates: int = 50,
-    search: str = "exact",
-    objective: str = "nll",
+    search: Literal["exact", "fast"] = "exact",
+    objective: Literal["nll", "untouched"] = "nll",
     only: Any = None,
     max_tokens: int | None = None,
     protocol: str = "aligned",
     precision: str | None = None,
     progress: bool = True,
 ) -> tuple[Pairs, Pairs]:
-    """The attack, whose `.steps` records the search, and a control with random tokens at the accepted positions.
+    """Replace tokens, one position after another, by the candidates that raise the model's NLL most.
 
-    `search="fast"` also shortlists tokens for their own surprisal, scores the shortlist on the next few tokens,
-    and verifies only the best few.
-    `objective="untouched"` counts only the tokens outside the positions chosen at the start.
-    `texts`, `only` and `max_tokens` are as for `perturb`: of a task's prompts, only the question is attacked.
+    Args:
+        model: A `Model` or a `TransformerBridge`.
+        texts: As for `perturb`. Of a task's prompts, only the question is attacked.
+        rate: The share of positions to visit.
+        seed: Seeds the positions and the control's tokens.
+        candidates: How many tokens the gradient shortlists at each position.
+        search: `exact` runs every candidate in full. `fast` also shortlists tokens for their own surprisal, scores the
+            shortlist on the next few tokens, and runs only the best few in full.
+        objective: `nll` counts every token, and `untouched` only those outside the positions chosen at the start.
+        only: As for `perturb`.
+        max_tokens: As for `perturb`.
+        protocol: `aligned` or `paper`.
+        precision: Overrides the model's.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The attack, whose `steps` records the search, and a control with random tokens at the accepted positions.
+
+    Example:
+        >>> attack, control = pp.hotflip(model, texts, rate=0.1, max_tokens=16, search="fast")
     """
     model = as_model(model)
     strategy = make_strategy(model, candidates, search, objective, precision)

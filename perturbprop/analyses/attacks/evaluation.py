@@ -18,7 +18,17 @@ from perturbprop.results.conclusions import ATTACK, CONTROL
 def compare_attack(model: ModelLike, attack: Pairs, control: Pairs, *, progress: bool = True) -> AttackComparison:
     """Paired differences, attack minus control, on NLL, divergence, CKA and dimension.
 
-    To measure transfer, pass another model and both sets after `.retokenize(model)`.
+    Args:
+        model: The attacked model. To measure transfer, give another, and both sets after `.retokenize(model)`.
+        attack: The first result of `hotflip`.
+        control: Its second.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        One row per metric and passage. `all_agree` says whether the attack is clearly worse on all four.
+
+    Example:
+        >>> pp.compare_attack(model, *pp.hotflip(model, texts, 0.1, max_tokens=16)).summary()
     """
     model = as_model(model)
     model.check(attack)
@@ -34,7 +44,20 @@ def compare_attack(model: ModelLike, attack: Pairs, control: Pairs, *, progress:
 def shortlist_ablation(
     model: ModelLike, texts: Any, sizes: Sequence[int] = (1, 5, 10, 20, 50, 100), **options: Any
 ) -> ShortlistAblation:
-    """The attack's NLL and cost at each length of shortlist, on the same positions. `options` are `hotflip`'s."""
+    """Attack the same positions with each length of shortlist.
+
+    Args:
+        model: A `Model` or a `TransformerBridge`.
+        texts: As for `hotflip`.
+        sizes: The numbers of candidates to try.
+        **options: Further arguments of `hotflip`.
+
+    Returns:
+        One row per passage and size. Its `summary()` has the NLL, the gain per candidate and the cost.
+
+    Example:
+        >>> pp.shortlist_ablation(model, texts, sizes=[1, 5], rate=0.1, max_tokens=16).plot()
+    """
     model = as_model(model)
     for size in sizes or [None]:  # type: ignore[list-item]
         check_count("A shortlist size", size)

@@ -52,7 +52,7 @@ def faithfulness(
         The curve over sizes, beside that of random edges.
 
     Example:
-        >>> pp.faithfulness(model, pairs, "logit_diff", circuit, sizes=[100, 1000]).summary()
+        >>> pp.faithfulness(model, pairs, "logit_diff", circuit, sizes=[10, 100]).summary()
     """
     check_count("seed", seed, least=0)
     model = as_model(model)

@@ -55,7 +55,7 @@ def causal_test(
         The curve, the band of the random sets, and `p_value`.
 
     Example:
-        >>> pp.causal_test(model, pairs, pp.head_scores(model, texts), "induction").plot()
+        >>> pp.causal_test(model, pairs, pp.head_scores(model, texts), "induction", k=[1, 2, 4]).plot()
     """
     model = as_model(model)
     sweep = Sweep(model, pairs, metric, Specification(direction=direction, ablation=ablation))

@@ -79,8 +79,9 @@ class Specification(Settings):
                 reason = (
                     "is at its minimum on the clean run, so its gradient there is zero" if flat else "has no gradient"
                 )
+                other = "integrated" if flat else "exact"
                 raise InputError(
-                    f"The metric {metric.name!r} {reason}: use the method 'exact', or the metric 'clean_nll'."
+                    f"The metric {metric.name!r} {reason}: use the method {other!r}, or the metric 'clean_nll'."
                 )
 
     def nodes(self, n_layers: int, counts: Mapping[str, int]) -> list[Node]:

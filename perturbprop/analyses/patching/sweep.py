@@ -14,7 +14,7 @@ from perturbprop.analyses.patching.ablation import ablation_values
 from perturbprop.analyses.patching.exact import Values
 from perturbprop.analyses.patching.specification import Specification
 from perturbprop.analyses.patching.trial import WHOLE_TEXT, Place, Trial, ends_aligned, run_trials
-from perturbprop.analyses.rows import Block, Rows, block
+from perturbprop.analyses.rows import Columns, Rows, broadcast
 from perturbprop.engine.base import Engine
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError, check_choice
@@ -154,7 +154,7 @@ class Sweep:
         scale = np.where([metric.relative for metric in self.metrics], np.fmax(*abs(baselines)), 1)
         return _NOISE.get(engine.dtype, _FLOAT32_NOISE) * scale
 
-    def rows(self, engine: Engine, outcome: Outcome, absent: Sequence[bool] = (False,), **labels: Any) -> Block:
+    def rows(self, engine: Engine, outcome: Outcome, absent: Sequence[bool] = (False,), **labels: Any) -> Columns:
         """One row per target, place and metric. `labels` name the targets, and `absent` marks those the model lacks."""
         lacking, (clean, perturbed) = np.array(absent, dtype=bool)[:, None, None], outcome.baselines
         places = np.array(outcome.places, dtype=object)[:, None]
@@ -163,7 +163,7 @@ class Sweep:
             where = {"position": None, "mark": places}
         elif self.spec.by_position:
             where["token"] = np.array(outcome.pair.clean_labels, dtype=object)[places.astype(int)]
-        rows = block(
+        rows = broadcast(
             sample=outcome.pair.sample,
             **{name: np.asarray(values)[:, None, None] for name, values in labels.items()},
             **where,
@@ -178,7 +178,7 @@ class Sweep:
         kept = np.broadcast_to(outcome.present, outcome.patched.shape).ravel()
         return rows if kept.all() else {name: values[kept] for name, values in rows.items()}
 
-    def frame(self, blocks: Iterable[Block]) -> pd.DataFrame:
+    def frame(self, blocks: Iterable[Columns]) -> pd.DataFrame:
         return Rows(blocks).to_frame(model=self.model.name, **self.pairs.condition)
 
     def describe(self, engine: Engine, precision: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from perturbprop.analyses.conditions import checked_conditions
-from perturbprop.analyses.rows import Block, Rows, block
+from perturbprop.analyses.rows import Columns, Rows, broadcast
 from perturbprop.analyses.tasks.sharing import common_start, resuming, samples_at_once
 from perturbprop.engine.activations import Run, keeping
 from perturbprop.engine.base import Engine, Tokens
@@ -130,7 +130,9 @@ def _control(order: Sequence[Word], index: int) -> Word | None:
     return fallback
 
 
-def _measure(engine: Engine, residuals: Sequence[str], start: Run | None, plan: Sequence[Trials]) -> tuple[int, Block]:
+def _measure(
+    engine: Engine, residuals: Sequence[str], start: Run | None, plan: Sequence[Trials]
+) -> tuple[int, Columns]:
     # Nothing after a pair's last edited word bears on any state that is read.
     names, last = [*residuals, *engine.prefix_names], [trials[-1][0] for trials in plan]
     clean = engine.run([resuming(word.pair.clean_tokens[: word.place.clean.stop], start) for word in last], names)
@@ -153,7 +155,7 @@ def _measure(engine: Engine, residuals: Sequence[str], start: Run | None, plan: 
         "control_word": [control.perturbed for *_, control in trials],
         "added_tokens": [len(word.place.perturbed) - len(word.place.clean) for _, word, _ in trials],
     }
-    return len(plan), block(
+    return len(plan), broadcast(
         **{name: np.array(values)[:, None] for name, values in labels.items()},
         layer=np.arange(len(residuals)),
         distance=1 - F.cosine_similarity(reference, edited.double(), dim=-1),

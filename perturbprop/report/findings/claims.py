@@ -1,8 +1,9 @@
 """Which differences a report may claim, and how it writes a number.
 
 A finding picks the largest of many measurements, which favours chance. So each claim's p-value is first multiplied by
-the number of measurements searched (Bonferroni), and Holm's procedure is then run over all of a report's claims. The
-chance that a report makes any false claim is then at most 5%, as far as the t-tests hold.
+the number of measurements searched (Bonferroni), and Holm's procedure is then run over all of a report's findings.
+Within a finding, a claim is tested only once those before it hold, which costs nothing further. The chance that a
+report makes any false claim is then at most 5%, as far as the t-tests hold.
 """
 
 from collections.abc import Sequence
@@ -46,14 +47,21 @@ class Statement(NamedTuple):
 
 def stated(findings: Sequence[Finding]) -> list[Statement]:
     """Word the findings, leaving out any that has nothing to say."""
-    p_values = sorted(np.nan_to_num([p.p_value for f in findings for p in f.parts if isinstance(p, Claim)], nan=1))
-    bar = next((p for rank, p in enumerate(p_values) if p * (len(p_values) - rank) > LEVEL), np.inf)
+    untested = [[part for part in finding.parts if isinstance(part, Claim)] for finding in findings]
+    while True:
+        waiting = [claims for claims in untested if claims]
+        passing = [claims for claims in waiting if claims[0].p_value * len(waiting) <= LEVEL]
+        if not passing:
+            break
+        for claims in passing:
+            claims.pop(0)
     statements = []
-    for section, model, parts in findings:
-        words = [p if isinstance(p, str) else p.holds if p.p_value < bar else p.otherwise for p in parts]
+    for (section, model, parts), left in zip(findings, untested, strict=True):
+        # The first claim that fails says so, and those that rest on it are dropped.
+        unproved = {id(claim): "" if index else claim.otherwise for index, claim in enumerate(left)}
+        words = [part if isinstance(part, str) else unproved.get(id(part), part.holds) for part in parts]
         if text := " ".join(filter(None, words)):
-            claims = sum(isinstance(part, Claim) and part.p_value < bar for part in parts)
-            statements.append(Statement(section, model, text, claims))
+            statements.append(Statement(section, model, text, sum(isinstance(p, Claim) for p in parts) - len(left)))
     return statements
 
 

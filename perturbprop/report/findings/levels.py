@@ -37,14 +37,14 @@ def _contests(study: StudyTables, metric: str) -> Iterator[tuple[str, pd.DataFra
         yield labels["model"], cells, int(cells["mean"].abs().argmax()), values
 
 
-def winner(cells: pd.DataFrame, top: int, values: np.ndarray, floor: float = 0, style: str = ".3g") -> list[Claim]:
-    """That one condition's change is larger than every other's. `floor` is the p-value for its being a change."""
+def winner(cells: pd.DataFrame, top: int, values: np.ndarray, style: str = ".3g") -> list[Claim]:
+    """That one condition's change is larger than every other's."""
     if len(cells) < 2:
         return []
     index, p_value = closest_rival(values, top)
     rival = f"{condition_name(cells.iloc[index])} ({cells['mean'].iloc[index]:{style}})"
     holds = f"That is clearly more than under any other condition; the closest is {rival}."
-    return [Claim(max(p_value, floor), holds, f"There is no clear difference from {rival}.")]
+    return [Claim(p_value, holds, f"There is no clear difference from {rival}.")]
 
 
 def _distance(study: StudyTables, metric: str) -> Iterator[Finding]:
@@ -74,9 +74,7 @@ def behavior(study: StudyTables) -> Iterator[Finding]:
             f"There is no clear change on untouched tokens. The largest measured in their NLL is "
             f"{with_interval(row, style='+.3g', unit=' nats')}, under {condition_name(row)}.",
         )
-        yield Finding(
-            "Behavior", model, [claim, *(c._replace(otherwise="") for c in winner(cells, top, values, p_value))]
-        )
+        yield Finding("Behavior", model, [claim, *winner(cells, top, values)])
 
 
 def inside(study: StudyTables) -> Iterator[Finding]:
@@ -152,7 +150,7 @@ def agreement(study: StudyTables) -> Iterator[Finding]:
                 f"{at}, the measures do not clearly tell the perturbations apart: they name that of {shares}.",
             ),
             Claim(
-                max(searched(told, 1), searched(p_value_of(gain), 1)),
+                p_value_of(gain),
                 f"Behavior alone does {'worse' if gain['mean'] > 0 else 'better'}, with {alone['mean']:.0%}.",
                 f"There is no clear difference from behavior alone, with {alone['mean']:.0%}.",
             ),

@@ -26,10 +26,11 @@ def sweeps(study: StudyTables) -> Iterator[Finding]:
             text = f"No recovery of the {words_for(labels['metric'])} can be given: {reason}."
             yield Finding("Patching", labels["model"], [text])
         else:
-            yield Finding("Patching", labels["model"], _sweep(study, interval_of(rows, value), value))
+            for parts in _sweep(study, interval_of(rows, value), value):
+                yield Finding("Patching", labels["model"], parts)
 
 
-def _sweep(study: StudyTables, rows: pd.DataFrame, value: str) -> list[str | Claim]:
+def _sweep(study: StudyTables, rows: pd.DataFrame, value: str) -> Iterator[list[Claim]]:
     options, among = study.manifest["settings"]["patching"], int(rows[value].notna().sum())
     counted = "passages" if study.patching.frame["seed"].nunique() > 1 else "pairs"
     counted = "broken questions" if options.get("broken") else counted
@@ -48,7 +49,7 @@ def _sweep(study: StudyTables, rows: pd.DataFrame, value: str) -> list[str | Cla
         f"{top[value]:{style}}, for {cell_name(top)}, {basis(top)}. It is not clear of chance"
         + (f", as the largest of {among:,} cells." if among > 1 else "."),
     )
-    parts: list[str | Claim] = [largest]
+    parts = [largest]
     table = study.patching.select(**top[[*CONDITION, "metric"]])
     ratios = Ratios(table.frame, table.cell_keys)
     if (ratios.n > 0).sum() > 1:
@@ -56,11 +57,11 @@ def _sweep(study: StudyTables, rows: pd.DataFrame, value: str) -> list[str | Cla
         index, p_value = closest_rival(ratios.effects / scale, int(np.nanargmax(np.abs(ratios.effect / scale))))
         rival = cell_name(ratios.cells.iloc[index])
         holds = f"No other cell of that sweep does as much; the closest is {rival}."
-        parts.append(Claim(max(p_value, largest.p_value), holds, f"There is no clear difference from {rival}."))
+        parts.append(Claim(p_value, holds, f"There is no clear difference from {rival}."))
+    yield parts
     if clearest.name != top.name and largest.p_value > 0.001:
-        text = f"The clearest effect is another: {_effect(clearest, value, options)}, {basis(clearest)}."
-        parts.append(Claim(searched(clearest["p_value"], among), text.replace(": P", ": p").replace(": A", ": a")))
-    return parts
+        text = f"{_effect(clearest, value, options)}, {basis(clearest)}. That is smaller, but the clearest."
+        yield [Claim(searched(clearest["p_value"], among), text)]
 
 
 def _effect(row: pd.Series, value: str, options: Mapping[str, Any]) -> str:

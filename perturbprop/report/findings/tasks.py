@@ -27,16 +27,16 @@ def answers(study: StudyTables) -> Iterator[Finding]:
             f"{top['fixed']} fixed{seeds}."
         )
         points, sign = top[["mean", "ci_low", "ci_high"]].astype(float) * 100, np.sign(top["mean"])
-        largest = f", the largest change among {len(changes)} conditions" * (len(changes) > 1)
         change = Claim(
             searched(top["p_value"], len(changes)),
             f"It {'rises' if sign > 0 else 'falls'} by {with_interval(points, 'mean', '.1f', ' points', sign)}.",
-            f"That is no clear difference{largest}: {with_interval(points, 'mean', '+.1f', ' points')}.",
+            f"The change, {with_interval(points, 'mean', '+.1f', ' points')}, is no clear difference, "
+            "given how many comparisons this report makes.",
         )
         moved = 100 * (replies["correct_perturbed"].astype(float) - replies["correct_clean"].astype(float))
         cells, values = spread(replies.assign(moved=moved), _KIND, "moved")
         cells["mean"] = np.nanmean(values, 0)
-        leads = winner(cells, matching(cells, dict(top[_KIND])).index[0], values, change.p_value, "+.1f")
+        leads = winner(cells, matching(cells, dict(top[_KIND])).index[0], values, "+.1f")
         yield Finding("Answers", labels["model"], [counts, change, *leads])
         if "cut_off_clean" in replies:
             unfinished = (replies["cut_off_clean"].eq(1) & ~replies["correct_clean"]).mean()

@@ -41,9 +41,19 @@ def head_rows(matrix: Float[np.ndarray, "layer head"]) -> pd.DataFrame:
 
 
 def plot_heads(values: Any, *, title: str | None = None, label: str = "value", signed: bool | None = None) -> go.Figure:
-    """A layer-by-head heatmap of a per-head result or a [layer, head] tensor. A dict of tensors shares one scale.
+    """A heatmap of layers by heads. Rings mark large, significant cells, slashes estimated ones, and grey missing ones.
 
-    The scale is centred on zero if `signed`, which by default means that some value is negative.
+    Args:
+        values: A per-head result, a [layer, head] tensor, or a dict of tensors, which then share one scale.
+        title: The figure's heading.
+        label: What a tensor's colour bar says.
+        signed: Whether a tensor's scale is centred on zero. By default it is if some value is negative.
+
+    Returns:
+        A Plotly figure, not yet shown.
+
+    Example:
+        >>> pp.plot_heads([[0.1, -0.2], [0.7, 0.0]], title="My measure")
     """
     if hasattr(values, "summary"):
         figure = getattr(values, "attention", values).plot()
