@@ -117,7 +117,7 @@ def sweep(texts):
         f"  TransformerLens's best batch is {size}; GFLOP/s: "
         + ", ".join(f"{k} {v / 1e9:.0f}" for k, v in rates.items())
     )
-    for pairs, targets in ((token, (3.5, 7)), (shuffle, (4.5, 10))):
+    for pairs, targets in ((token, (3.5, 7)), (shuffle, (4.5, 12))):
         layers, unembedding, plain_sweep = gpt2_operations(pairs)
         floors = ((layers + unembedding) / rates["float32"], layers / rates["bfloat16"] + unembedding / rates["int8"])
         results = []

@@ -12,7 +12,10 @@ _PERTURBATIONS = {name: kind.description for name, kind in PERTURBATIONS.items()
 }
 # Each term, with the pattern that finds it in a text.
 _TERMS = {
-    "Rate": (r"(?i)\brates?\b|[a-z] \d+%", "The share of letters, words or tokens edited, as in typo 30%."),
+    "Rate": (
+        r"(?i)\brates?\b|[a-z] \d+%(?! interval)",
+        "The share of letters, words or tokens edited, as in typo 30%.",
+    ),
     "Condition": (r"condition", "One perturbation at one rate."),
     "Pair": (r"\bpairs?\b", "A clean text and its perturbed form."),
     "95% interval": (r"interval", "The values that the sample leaves plausible, for each number taken on its own."),

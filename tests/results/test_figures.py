@@ -14,7 +14,7 @@ def test_positions_carry_their_tokens_and_only_those_asked_for_are_drawn(model):
     assert figure.data[0].z.shape == (3, 2)
     assert figure.layout.xaxis.ticktext == tuple(f"{labels[i].replace('>', '&gt;')} {i}" for i in (2, 6))
     assert "n = 2" in figure.data[0].text[0][0]
-    assert figure.layout.title.text.endswith("your own pairs, KL, the residual stream</sup>")
+    assert figure.layout.title.text.endswith("your own pairs, KL, the residual stream</span>")
 
 
 def test_only_large_significant_cells_are_ringed_and_grey_is_explained(study):

@@ -46,8 +46,8 @@ def _sweep(study: StudyTables, rows: pd.DataFrame, value: str) -> Iterator[list[
         searched(top["p_value"], among),
         f"{_effect(top, value, options)}, {basis(top)}.",
         f"The largest measured {'change' if value == 'change' else 'recovery'} of the {words_for(top['metric'])} is "
-        f"{top[value]:{style}}, for {cell_name(top)}, {basis(top)}. It is not clear of chance"
-        + (f", as the largest of {among:,} cells." if among > 1 else "."),
+        f"{top[value]:{style}}, for {cell_name(top)}, {basis(top)}. That is no clear effect"
+        + (f": chance cannot be ruled out for the largest of {among:,} cells." if among > 1 else "."),
     )
     parts = [largest]
     table = study.patching.select(**top[[*CONDITION, "metric"]])
@@ -93,7 +93,8 @@ def circuits(study: StudyTables) -> Iterator[Finding]:
             f"{under}, the edge {edge} {'carries' if sign > 0 else 'works against'} "
             f"{with_interval(top, 'recovery', '.1%', sign=sign)} of the gap in {metric}.",
             f"{under}, the edge with the largest measured recovery of the {metric} is {edge}, with "
-            f"{top['recovery']:.1%} from {top['n']} pairs. It is not clear of chance, as the largest of {len(rows):,}.",
+            f"{top['recovery']:.1%} from {top['n']} pairs. That is no clear effect: chance cannot be ruled out "
+            f"for the largest of {len(rows):,} edges.",
         )
         yield Finding("Circuits", labels["model"], [claim, checked, _faithful(study, labels)])
 

@@ -156,7 +156,7 @@ def phrase(labels: Mapping[str, Any]) -> str:
 
 def titled(topic: str, shared: str) -> str:
     """A heading: what is drawn, without its units, and on a second line for what."""
-    return topic.split(" (")[0] + f"<br><sup>{shared}</sup>" * bool(shared)
+    return topic.split(" (")[0] + f"<br><span style='font-size:12px'>{shared}</span>" * bool(shared)
 
 
 def varying(frame: pd.DataFrame, keys: Sequence[str]) -> list[str]:
