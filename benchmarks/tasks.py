@@ -10,7 +10,7 @@ from benchmarks.harness import GPT2, benchmark, loaded, plain, report, report_sp
 from benchmarks.limits import in_own_process, peak_gb
 
 TEMPLATE = "Question: {question}\nAnswer:"
-BATCH_SIZES = (1, 4, 16, 64)
+BATCH_SIZES = (1, 8, 32)
 
 
 def piqa(n=None):
@@ -21,14 +21,18 @@ def piqa(n=None):
     return pp.load_task(os.environ["PIQA"], n, template=TEMPLATE)
 
 
-def short_choices(texts, n, few_shot_tokens=0):
-    """Stretches of 30 tokens as questions, each with the four choices of a question of the bundled task."""
-    vocabulary, sample = loaded(GPT2).vocabulary, pp.load_task("sample")
+def short_choices(texts, n, few_shot_tokens=0, words=3):
+    """Stretches of 30 tokens as questions, each with four choices of so many one-token words."""
+    vocabulary, rng = loaded(GPT2).vocabulary, random.Random(0)
     ids = np.concatenate([one.ids for one in vocabulary.encode(texts)]).tolist()
-    starts = random.Random(0).sample(range(few_shot_tokens, len(ids) - 30), n)
+    pool = [label[1:] for label in vocabulary.labels(range(1000, 5000)) if label[0] == " " and label[1:].isalpha()]
     rows = [
-        {"question": vocabulary.decode(ids[start : start + 30]).strip(), "choices": one.choices, "answer": one.answer}
-        for start, one in zip(starts, list(sample) * n, strict=False)
+        {
+            "question": vocabulary.decode(ids[start : start + 30]).strip(),
+            "choices": [" ".join([first, *rng.sample(pool, words - 1)]) for first in rng.sample(pool, 4)],
+            "answer": 0,
+        }
+        for start in rng.sample(range(few_shot_tokens, len(ids) - 30), n)
     ]
     return pp.load_task(rows, template=TEMPLATE, few_shot=vocabulary.decode(ids[:few_shot_tokens]).strip())
 
@@ -67,33 +71,39 @@ def report_agreement(ours, theirs):
     )
 
 
-def race(name, task, least, trial):
-    """Both score both sides. Ours is timed from the task, so that it pays for perturbing and tokenizing too."""
+def race(name, task, least=None, timed_on=None):
+    """Both score both sides. Ours is timed from the task, so that it pays for perturbing and tokenizing too.
+
+    Where the questions are all of one size, lm-eval is `timed_on` the first few, and its time is scaled up.
+    """
     model, sides, peer = loaded(GPT2), ("clean", "perturbed"), harness(1)
 
     def perturbed():
         return pp.perturb(model, task, "typo", edits=2)
 
-    def theirs(batch_size, pairs):
+    def theirs(batch_size):
         peer.batch_size_per_gpu = batch_size
         return timed(lambda: harness_scores(peer, pairs, sides))
 
-    pairs = perturbed()
-    theirs(4, pairs[:1])  # its one-off costs
-    best = min(BATCH_SIZES, key=lambda size: theirs(size, pairs[:trial])[0])
-    seconds, expected = theirs(best, pairs)
+    pairs = perturbed()[:timed_on]
+    peer.model(pairs[0].clean_tokens[None, :8].to(peer.device))  # each side's one-off costs
+    pp.evaluate(model, pairs[:1], progress=False)
+    found = {size: theirs(size) for size in BATCH_SIZES}
+    best = min(found, key=lambda size: found[size][0])
     ours, answers = timed(lambda: pp.evaluate(model, perturbed(), progress=False))
-    report_speedup(f"{name} (its batch: {best})", ours, seconds, least)
-    report_agreement(our_scores(answers, sides), expected)
+    report_speedup(f"{name} (its batch: {best})", ours, found[best][0] * len(answers.frame) / len(pairs), least)
+    report_agreement(our_scores(answers.select(sample=pairs.samples), sides), found[best][1])
 
 
 @benchmark
 def tasks(texts):
     """GPT-2's answers, against lm-eval at its best batch size"""
-    if task := piqa(96):
-        race("PIQA", task, 2, trial=32)
-    race("four short choices", short_choices(texts, 64), 5, trial=16)
-    race("with 300 tokens of examples", short_choices(texts, 12, 300), 15, trial=2)
+    if task := piqa(48):
+        race("PIQA", task, 2)
+    race("four choices of 3 tokens", short_choices(texts, 64), 5, timed_on=8)
+    # lm-eval runs a prompt only once if every choice is a single token.
+    race("four choices of 1 token", short_choices(texts, 64, words=1), timed_on=16)
+    race("3 tokens, after 300 of examples", short_choices(texts, 64, 300), 15, timed_on=2)
 
 
 @benchmark
