@@ -12,8 +12,8 @@ import numpy as np
 import perturbprop as pp
 from benchmarks.harness import GPT2, benchmark, loaded, report, timed
 from benchmarks.limits import in_own_process, peak_gb
-from perturbprop.study.manifest import Manifest
 from tests.jupyter import click_head, jupyterlab, open_and_run
+from tests.models import save_tiny
 
 # From the press of the mouse button to the first frame after the last of the figures is drawn.
 STOPWATCH = """() => {
@@ -69,23 +69,13 @@ def interfaces(texts):
 
 @benchmark
 def reports(texts):
-    """perturbprop report on the reproduction's folder: on GPT-2's 18 conditions, and on all that it holds"""
-    if not Path("outputs/reproduction").exists():
-        print("  Run `perturbprop reproduce --model gpt2` first.")
-        return
-    for whole in (False, True):
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(shutil.copytree("outputs/reproduction", scratch, dirs_exist_ok=True))
-            manifest = Manifest.read(folder / "manifest.json")
-            manifest.series = [
-                one for one in manifest.series if whole or (one.model == "gpt2" and "setting hotflip" not in one.basis)
-            ]
-            manifest.write(folder / "manifest.json")
-            rows = pp.load_study(folder).behavior.frame
-            conditions = rows.groupby(["model", "perturbation", "rate"]).ngroups
-            size, seconds = f"{rows['sample'].nunique()} passages, {conditions} conditions", run("report", folder)
-            report(f"{size}, seconds", seconds, most=None if whole else 20)
-            report(f"{size}, MB", (folder / "report.html").stat().st_size / 1e6, most=15)
+    """perturbprop report on 300 passages and 18 conditions, from a tiny model with GPT-2's 144 heads"""
+    with tempfile.TemporaryDirectory() as scratch:
+        model = save_tiny(Path(scratch, "model"), hidden_size=24, num_hidden_layers=12, num_attention_heads=12)
+        study = pp.Study(models=model, texts=texts[:300], rates=[0.05, 0.3, 0.5], max_tokens=32, generate=0)
+        folder = study.run(Path(scratch, "study"), progress=False).folder
+        report("seconds", run("report", folder), most=20)
+        report("MB", (folder / "report.html").stat().st_size / 1e6, most=15)
 
 
 @benchmark

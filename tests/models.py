@@ -120,8 +120,8 @@ def tiny_sentencepiece():
     return boot(hf, "tiny-sentencepiece", reader=sentencepiece()), hf
 
 
-def save_tiny(folder, kind="gpt2", seed=0):
-    tiny_hf(kind, seed).save_pretrained(folder)
+def save_tiny(folder, kind="gpt2", seed=0, **changes):
+    tiny_hf(kind, seed, **changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
 

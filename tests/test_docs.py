@@ -29,7 +29,7 @@ def examples(page, language):
 def test_python_examples(page, tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(ROOT / "data")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Figure, "show", Figure.to_json)
+    monkeypatch.setattr(Figure, "show", lambda figure, **_: figure.to_json())
     names = {}
     for example in examples(page, "python"):
         exec(example, names)

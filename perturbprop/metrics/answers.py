@@ -101,6 +101,8 @@ def _logprob(weight: float, pair: Pair, answer: Any) -> Term:
 
 
 def _check_spaces(prompt: Pair, answers: Sequence[Any], subject: Subject) -> None:
+    if prompt.prompt is not None:  # a task joins its answers to its prompts by rule
+        return
     text, end = prompt.clean_text, len(prompt.clean_tokens)
     for answer in answers:
         first = prompt.answer_ids(answer)[0] if isinstance(answer, str) and not text[-1:].isspace() else None

@@ -24,6 +24,13 @@ COLOURS = {
     "shuffle": "#009E73",
     "word": "#56B4E9",
     "synonym": "#CC79A7",
+    "delete": "#332288",
+    "insert": "#999933",
+    "swap": "#882255",
+    "case": "#AA4499",
+    "space": "#661100",
+    "homoglyph": "#6699CC",
+    "split": "#44AA99",
     "hotflip": "#000000",
     "hotflip_control": "#999999",
 }
