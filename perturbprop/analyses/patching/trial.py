@@ -81,9 +81,9 @@ class Trial:
         places: dict[Place, Rows] = {None: rows}
         if spec.by_position:
             positions = rows[rows[:, 0] >= 0, 0].tolist() if isinstance(spec.positions, str) else sorted(spec.positions)
-            named: dict[Any, list[int]] = {one: [one] for one in positions}
+            named: dict[Place, list[int]] = {one: [one] for one in positions}
             if spec.by_position == "marks":  # an answer of several tokens is read at positions of its own, too
-                named = dict(self.prompt.regions())
+                named = {name: list(own) for name, own in self.prompt.regions().items()}
                 named.setdefault("answer", list(range(len(self.prompt.clean_tokens), len(self.pair.clean_tokens))))
             places = {name: own for name, chosen in named.items() if len(own := self._at(rows, chosen))}
         return {name: own if spec.ablation else own[own.max(1) >= self.pair.shared] for name, own in places.items()}
