@@ -15,7 +15,7 @@ from tests import oracle
 from tests.models import ARCHITECTURES, FUSED, boot, tiny, tiny_hf
 
 ENGINES = [*((kind, "fused") for kind in FUSED), *((kind, "hooks") for kind in ARCHITECTURES)]
-REFUSED = {("mixtral", "neuron"): "no neuron", ("gptj", "pattern"): "but not change it"}
+REFUSED = {("mixtral", "neuron"): "no neuron", **{(kind, "pattern"): "but not change it" for kind in ("gptj", "opt")}}
 
 
 def ragged(model, texts, by_index):

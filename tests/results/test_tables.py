@@ -183,7 +183,7 @@ def test_consistency_across_scale_and_family():
 def test_plot_heads_centres_signed_values_and_shares_one_scale():
     figure = pp.plot_heads({"a": torch.tensor([[-1.0, 0.5]], requires_grad=True), "b": np.array([[4.0, np.nan]])})
     assert (figure.layout.coloraxis.cmin, figure.layout.coloraxis.cmax) == (-4, 4)
-    assert [trace.coloraxis for trace in figure.data] == ["coloraxis"] * 2
+    assert [trace.coloraxis for trace in figure.select_traces({"type": "heatmap"})] == ["coloraxis"] * 2
     assert figure.data[0].text[0][1] == "layer 0, head 1<br>0.5"
     assert pp.plot_heads(torch.ones(48, 25)).layout.coloraxis.cmin == 0
     with pytest.raises(pp.InputError, match=r"\[layer, head\]"):

@@ -61,7 +61,7 @@ def test_every_format_opens_whole_with_its_numbers(tmp_path, version):
     study = pp.load_study(unpacked(version, tmp_path))
     assert_as_archived(study, version)
     assert all(0 in set(frame["seed"]) for frame in study.frames.values())
-    assert "Patching head" in study.write_report().read_text(encoding="utf-8")
+    assert "recovery of the KL" in study.write_report().read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
