@@ -58,7 +58,7 @@ def test_every_public_call_is_documented(call):
 def test_the_docstrings_examples_run(model, tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(ROOT / "data")
     monkeypatch.chdir(tmp_path)
-    texts = ["Then John and Mary met, and John gave it to", "Then Tom and Mary met, and Tom gave it to"]
+    texts = ["Then John and Mary met, and John gave it to", "After a long walk in the park, Tom gave his coat to"]
     pairs = pp.perturb(model, texts, "swap", edits=1, only="gave").with_answers(" Mary", " John")
     for call in PUBLIC:
         names = {"pp": pp, "model": model, "texts": texts, "pairs": pairs}

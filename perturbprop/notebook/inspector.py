@@ -179,7 +179,7 @@ def inspect_head(
         One row per aligned token, with `patterns`, `scores` and `promoted`.
 
     Example:
-        >>> pp.inspect_head(model, pairs[0], layer=5, head=5).plot()
+        >>> pp.inspect_head(model, pairs[0], layer=0, head=1).plot()
     """
     model = as_model(model)
     model.check(pair, single=True)

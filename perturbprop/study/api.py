@@ -54,7 +54,8 @@ class Study(StudySettings):
             The folder's tables, such as `behavior` and `patching`, with its `findings` and `conclusions`.
 
         Example:
-            >>> results = pp.Study(models=model, n=2, perturbations="typo", analyses="geometry").run("outputs/first")
+            >>> study = pp.Study(models=model, n=2, max_tokens=32, perturbations="typo", analyses="geometry")
+            >>> results = study.run("outputs/first")
         """
         from perturbprop.study.plan import Plan
         from perturbprop.study.runner import run_plans
@@ -71,7 +72,7 @@ class Study(StudySettings):
             For each model and analysis, the units left to compute and their estimated seconds.
 
         Example:
-            >>> pp.Study(models=model, n=2, perturbations="typo", analyses="geometry").dry_run()
+            >>> pp.Study(models=model, n=2, max_tokens=32, perturbations="typo").dry_run()
         """
         from perturbprop.study.estimate import estimate
         from perturbprop.study.plan import Plan
