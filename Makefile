@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# nnsight, a peer in the benchmarks, has no wheel for Python 3.15, and so runs in an environment of its own.
+NNSIGHT_PYTHON ?= python3.14
 
 .PHONY: demo test test-all lint docs benchmarks
 
@@ -22,7 +24,7 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
 
-benchmarks: $(VENV)/.benchmarks
+benchmarks: $(VENV)/.benchmarks .venv-nnsight/.installed
 	$(BIN)/python -m benchmarks all $(if $(TEXTS),--texts $(TEXTS))
 
 $(BIN)/pip:
@@ -34,4 +36,9 @@ $(VENV)/.package: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.dev $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e '.[$*]'
+	touch $@
+
+.venv-nnsight/.installed: constraints.txt
+	$(NNSIGHT_PYTHON) -m venv .venv-nnsight
+	.venv-nnsight/bin/pip install -c constraints.txt nnsight
 	touch $@

@@ -1,5 +1,7 @@
 """Patching sweeps against TransformerLens and nnsight. Times are per pair."""
 
+import json
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,10 @@ from transformer_lens import patching
 from transformer_lens.tools.analysis.attribution_patching import attribution_patch
 
 import perturbprop as pp
-from benchmarks.harness import GPT2, PYTHIA, SMOLLM2, benchmark, loaded, plain, report, report_speedup, timed
+from benchmarks.harness import GPT2, PYTHIA, SMOLLM2, benchmark, loaded, report, report_speedup, source, timed
 from perturbprop.engine.kernels import in_bfloat16, in_int8, product
+
+NNSIGHT_PYTHON = Path(__file__).parents[1] / ".venv-nnsight" / "bin" / "python"
 
 
 def stacked(model, pairs):
@@ -47,40 +51,14 @@ def lens_sweep(model, pairs, metric_of, batches, heads):
     return *sweep(best, heads), best
 
 
-@torch.no_grad()
-def nnsight_sweep(name, pairs, metric_of, batches, **options):
-    """Seconds per pair of a loop with several heads in a batch, at the best number of pairs. Timed on two layers."""
-    from nnsight import LanguageModel
-
-    model = loaded(name)
-    wrapped, heads = LanguageModel(plain(name), tokenizer=model.bridge.tokenizer), model.n_heads
-
-    def projection(layer):
-        return (
-            wrapped.transformer.h[layer].attn.c_proj if name == GPT2 else wrapped.model.layers[layer].self_attn.o_proj
-        )
-
-    def sweep(size, together, layers):
-        clean, perturbed = stacked(model, pairs[:size])
-        seconds = 0
-        for layer in layers:
-            with wrapped.trace(clean, **options):
-                source = projection(layer).input.save()
-
-            def one_layer(layer=layer, source=source):
-                width = source.shape[-1] // heads
-                for first in range(0, heads, together):
-                    with wrapped.trace(perturbed.repeat(together, 1), **options):
-                        z = projection(layer).input
-                        for index in range(together):
-                            part = slice((first + index) * width, (first + index + 1) * width)
-                            z[index * size : (index + 1) * size, :, part] = source[:, :, part]
-                        metric_of(perturbed)(wrapped.lm_head.output).save()
-
-            seconds += timed(one_layer)[0]
-        return seconds / size / len(layers) * model.n_layers
-
-    return min(sweep(size, together, [0, model.n_layers - 1]) for size, together in batches)
+def nnsight_sweep(name, pairs, batches, answers=None):
+    """Seconds per pair of nnsight's loop, in its own environment. The metric is the answers' difference, or the NLL."""
+    if not NNSIGHT_PYTHON.exists():
+        raise SystemExit("nnsight has no environment yet: run make .venv-nnsight/.installed")
+    clean, perturbed = (side.tolist() for side in stacked(loaded(name), pairs))
+    request = {"model": source(name), "clean": clean, "perturbed": perturbed, "batches": batches, "answers": answers}
+    command = [NNSIGHT_PYTHON, Path(__file__).with_name("nnsight_sweep.py")]
+    return float(subprocess.check_output(command, input=json.dumps(request), text=True).splitlines()[-1])
 
 
 def our_sweep(model, pairs, metric="nll", **options):
@@ -174,7 +152,7 @@ def other_sweeps(texts):
 
     peers = {
         "TransformerLens": lens_sweep(model, pairs, difference_of, (4, len(pairs)), heads=12)[0],
-        "nnsight": nnsight_sweep(GPT2, pairs, difference_of, [(2, 12), (8, 3)], logits_to_keep=1),
+        "nnsight": nnsight_sweep(GPT2, pairs, [(2, 12), (8, 3)], answers=(5335, 1757)),
     }
     report_speedup(
         f"GPT-2, {len(pairs)} prompts of 15 tokens, LogitDiff",
@@ -188,7 +166,7 @@ def other_sweeps(texts):
     pairs = pp.perturb(model, texts[:4], "token", 0.3)
     peers = {
         "TransformerLens": lens_sweep(model, pairs, nll_of, (1, 2, 4), heads=18)[0],
-        "nnsight": nnsight_sweep(SMOLLM2, pairs, nll_of, [(1, 3), (1, 9)]),
+        "nnsight": nnsight_sweep(SMOLLM2, pairs, [(1, 3), (1, 9)]),
     }
     report_speedup("SmolLM2, 128 tokens, nll", our_sweep(model, pairs)[0], min(peers.values()), 5)
     print(f"    {peers}")

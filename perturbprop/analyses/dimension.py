@@ -39,7 +39,7 @@ class Cloud:
             ]
         self.repeated = sum(len(pair.compared) for pair in pairs) - len(fresh)
         order = np.sort(np.random.default_rng(0).permutation(len(fresh))[:CLOUD_SIZE])
-        chosen = torch.tensor(fresh, dtype=torch.long).reshape(-1, 3)[order]
+        chosen = torch.tensor(fresh, dtype=torch.long).reshape(-1, 3)[torch.from_numpy(order)]
         self.size = len(chosen)
         self.positions = {pair.sample: chosen[chosen[:, 0] == pair.sample, 1:].T for pair in pairs}
         self.keys = [
@@ -62,7 +62,7 @@ class Cloud:
         """Take this pair's points. The last pair of the group sets `result`, and frees them."""
         if self.result is not None:
             return
-        self.points[pair.sample] = list(map(residuals.states, runs, self.positions[pair.sample]))
+        self.points[pair.sample] = list(map(residuals.states, runs, self.positions[pair.sample], strict=True))
         if len(self.points) < len(self.positions):
             return
         clean, perturbed = self._dimension(0), self._dimension(1)

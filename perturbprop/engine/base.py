@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from perturbprop.engine.readout import Prediction, Readout
 from perturbprop.errors import InputError
 
 Tokens = Int[Tensor, " pos"]
-Done = TypeVar("Done")
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +137,7 @@ class Engine(ABC):
     def _resumes(self, row: Row) -> bool:
         return max(len(row.tokens), 0 if row.base is None else len(row.base.tokens)) <= self.longest_resumed
 
-    def batched(
+    def batched[Done](
         self,
         rows: Sequence[Row],
         work: Callable[[Sequence[int], Batch], Done],
@@ -221,7 +220,7 @@ class Engine(ABC):
             scores = self._scored(batch, [scorings[index] for index in indices], self.forward(batch, {}))
             return list(zip(indices, scores.cpu().numpy(), strict=True))
 
-        return _in_order(self.batched(list(map(Scoring.row, scorings, rows)), work, size))
+        return _in_order(self.batched(list(map(Scoring.row, scorings, rows, strict=True)), work, size))
 
     def traces(
         self, rows: Sequence[Row], scorings: Sequence[Scoring], names: Sequence[str]
@@ -258,7 +257,7 @@ class Engine(ABC):
             graph = self.n_layers * (length - start) * (32 * self.d_model + 3 * self.n_heads * length)
             return min(self.batch_size(length, start), self.fitting(graph + self.working_floats(length, start)))
 
-        for done in self.batched(list(map(Scoring.row, scorings, rows)), work, size):
+        for done in self.batched(list(map(Scoring.row, scorings, rows, strict=True)), work, size):
             yield from done
 
     def generate(self, runs: Sequence[Run], steps: int) -> list[list[int]]:
@@ -319,6 +318,6 @@ def _of_row(kept: dict[str, Tensor], row: int, length: int, leading: int = 0) ->
     }
 
 
-def _in_order(batches: Iterable[Sequence[tuple[int, Done]]]) -> list[Done]:
+def _in_order[Done](batches: Iterable[Sequence[tuple[int, Done]]]) -> list[Done]:
     found = dict(item for batch in batches for item in batch)
     return [found[index] for index in range(len(found))]

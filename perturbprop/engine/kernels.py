@@ -47,7 +47,7 @@ def _seconds(product: Callable[..., Tensor], dtype: torch.dtype) -> float:
             start = time.perf_counter()
             product(x, weight, None)
             best = min(best, time.perf_counter() - start)
-    except (AttributeError, RuntimeError):
+    except AttributeError, RuntimeError:
         pass  # this build or processor lacks the operator
     finally:
         torch.set_num_threads(threads)
@@ -204,7 +204,7 @@ def _int8_is_exact(device: torch.device) -> bool:
     try:
         largest = torch.full((16, 64), 255, dtype=torch.uint8)
         result = _onednn_int8(torch.full((16, 64), 127), torch.ones(16))(largest)
-    except (AttributeError, RuntimeError):
+    except AttributeError, RuntimeError:
         return False
     return device.type == "cpu" and bool((result == 64 * 127 * 127).all())
 

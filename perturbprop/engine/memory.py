@@ -4,15 +4,12 @@ import ctypes
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TypeVar
 
 import psutil
 import torch
 
 from perturbprop.errors import InputError
 
-Item = TypeVar("Item")
-Done = TypeVar("Done")
 KEPT_BYTES = 1 << 30
 
 
@@ -61,7 +58,7 @@ def _out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(s in str(error) for s in signs)
 
 
-def in_batches(items: Sequence[Item], size: int, work: Callable[[Sequence[Item]], Done]) -> Iterator[Done]:
+def in_batches[Item, Done](items: Sequence[Item], size: int, work: Callable[[Sequence[Item]], Done]) -> Iterator[Done]:
     """`work` on successive batches. One that runs out of memory is tried again at half the size."""
     start = 0
     while start < len(items):

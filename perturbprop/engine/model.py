@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
 
@@ -136,7 +136,7 @@ class Model:
         return HooksEngine(*arguments, Shortcuts() if probe is None else probe.shortcuts, user_hooks=probe is None)
 
 
-ModelLike: TypeAlias = "Model | TransformerBridge"
+type ModelLike = Model | TransformerBridge
 
 
 def check_decoder(config: Any, name: str) -> None:

@@ -197,7 +197,9 @@ class Prediction:
             return torch.cat([first.expand(*batch, *first.shape), rest], len(batch))
 
         return Prediction(
-            self.readout, join(earlier.output, self.output), lambda: Summary(*map(join, earlier.summary, self.summary))
+            self.readout,
+            join(earlier.output, self.output),
+            lambda: Summary(*map(join, earlier.summary, self.summary, strict=True)),
         )
 
     @cached_property

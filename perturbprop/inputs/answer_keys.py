@@ -44,7 +44,7 @@ def _unpacked(cell: Any) -> Any:
         for parse in [json.loads] if _NUMPY_LIST.match(cell) else [json.loads, ast.literal_eval]:
             try:
                 return parse(cell.strip())  # type: ignore[operator]
-            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            except ValueError, TypeError, SyntaxError, RecursionError, MemoryError:
                 continue
     return cell
 

@@ -84,7 +84,7 @@ def _sheets(data: bytes, origin: str) -> Iterator[tuple[str, list[list[Any]]]]:
             for shown_row, typed_row in zip(shown.rows, typed.rows, strict=True):
                 cells += len(shown_row) or 1
                 check_size(origin, cells, MAX_CELLS, "cells")
-                row = list(map(_cell, shown_row, typed_row))
+                row = list(map(_cell, shown_row, typed_row, strict=False))
                 if not all(map(is_blank, row)):
                     rows.append(row)
             yield shown.title, rows
@@ -110,7 +110,7 @@ def _parsing(origin: str, kind: str) -> Iterator[None]:
     """A damaged file raises errors of many types from deep inside its library."""
     try:
         yield
-    except (InputError, ImportError, MemoryError):
+    except InputError, ImportError, MemoryError:
         raise
     except Exception as error:
         raise InputError(f"{origin} is damaged or is not {kind}: save it again in that format.") from error

@@ -239,7 +239,7 @@ def _field(table: Table, name: str, answers: Sequence[Mapping[str, Any]]) -> lis
     for row, one in enumerate(answers):
         if not 0 < len(one.get("options", ())) <= len(ascii_uppercase):
             raise InputError(f"The template lists {{choices}} under letters: give question {row} from 2 to 26 choices.")
-    return ["\n".join(map("{}. {}".format, ascii_uppercase, one["options"])) for one in answers]
+    return ["\n".join(map("{}. {}".format, ascii_uppercase, one["options"], strict=False)) for one in answers]
 
 
 def _other_columns(table: Table, used: Sequence[str]) -> dict[str, Sequence[str]]:

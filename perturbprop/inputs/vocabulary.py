@@ -172,7 +172,7 @@ class Vocabulary:
             for offline in (True, False):
                 try:
                     original = AutoTokenizer.from_pretrained(source, local_files_only=offline, trust_remote_code=False)
-                except (OSError, ValueError):
+                except OSError, ValueError:
                     continue
                 return original("a")["input_ids"][0] == self.bos
         if tokenizer.name_or_path:

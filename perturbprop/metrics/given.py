@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import torch
 
@@ -13,7 +13,7 @@ from perturbprop.metrics.answers import LogitDiff
 from perturbprop.metrics.record import Metric, Scores, Subject
 from perturbprop.metrics.table import PATCHING_METRICS
 
-MetricLike: TypeAlias = (
+type MetricLike = (
     Literal["kl", "nll", "clean_nll", "divergence", "generation_divergence", "answer_logprob", "logit_diff"]
     | LogitDiff
     | Callable[..., Any]

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from types import CodeType, FunctionType, LazyImportType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -127,7 +127,7 @@ class Fingerprint:
             return [*parts, _release(function.__module__ or "")]
         steps = list(_instructions(code))
         read = sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
-        used = {name: function.__globals__[name] for name in read if name in function.__globals__}
+        used = {name: _global(function.__globals__, name) for name in read if name in function.__globals__}
         # `helpers.swap(text)` reads an attribute of a module. Each name in the code might be such an attribute.
         names = sorted({step.argval for step in steps if step.opcode in dis.hasname})
         imported = list(_imported(steps, function.__globals__))
@@ -136,7 +136,7 @@ class Fingerprint:
         for module in modules:
             if _is_users(module):
                 self.modules.add(module)
-                found = {name: vars(module)[name] for name in names if name in vars(module)}
+                found = {name: _global(vars(module), name) for name in names if name in vars(module)}
                 parts.append(found)
                 modules += [one for one in found.values() if _is_users(one) and not any(one is m for m in modules)]
         return [*parts, used, vars(function)]
@@ -144,11 +144,7 @@ class Fingerprint:
     def _class_parts(self, kind: type) -> list[Any]:
         if not self._note_module(kind.__module__):
             return [kind.__qualname__, _release(kind.__module__)]
-        members = [
-            (name, member)
-            for name, member in sorted(vars(kind).items())
-            if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
-        ]
+        members = [(name, member) for name, member in sorted(vars(kind).items()) if _shapes_behavior(name, member)]
         return [kind.__name__, kind.__bases__, members]
 
     def _note_module(self, name: str | None) -> bool:
@@ -157,6 +153,25 @@ class Fingerprint:
         if module is not None and _is_users(module):
             self.modules.add(module)
         return module is None or _is_users(module)
+
+
+def _global(namespace: dict[str, Any], name: str) -> Any:
+    """A module's variable. A `lazy import` is carried out first, just as running the function would do."""
+    if isinstance(namespace[name], LazyImportType):
+        try:
+            namespace[name] = namespace[name].resolve()
+        except ImportError:
+            return f"{name} is not installed"
+    return namespace[name]
+
+
+def _shapes_behavior(name: str, member: Any) -> bool:
+    """Whether a member of a class is the user's code or data, and not Python's bookkeeping."""
+    if name in ("__annotate__", "__annotate_func__"):
+        return False  # Python writes this function to evaluate annotations, and it holds the class's whole namespace
+    if name == "__pydantic_fields__":
+        return True  # pydantic moves the fields' defaults there
+    return isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
 
 
 def _network_parts(network: torch.nn.Module) -> list[Any]:
@@ -202,7 +217,10 @@ def _is_users(module: Any) -> bool:
 
 
 def _release(module: str) -> str:
-    return f"{module} {getattr(sys.modules.get(module.split('.')[0]), '__version__', '')}"
+    """A library's name and version. The standard library's version is Python's own, which the bytecode shows."""
+    package = module.split(".")[0]
+    version = "" if package in sys.stdlib_module_names else getattr(sys.modules.get(package), "__version__", "")
+    return f"{module} {version}"
 
 
 def file_digest(path: str | Path) -> str | None:

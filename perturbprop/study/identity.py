@@ -78,7 +78,7 @@ def _own_settings(config: Any) -> dict[str, Any]:
     """The config's keys that are not at their default, so that a key which a later transformers adds does not count."""
     try:
         defaults = type(config)().to_dict()
-    except (TypeError, ValueError):  # a config that cannot be made without arguments
+    except TypeError, ValueError:  # a config that cannot be made without arguments
         defaults = {}
 
     def changed(own: dict[str, Any], usual: Any) -> dict[str, Any]:
@@ -123,7 +123,7 @@ def _probe(model: Model) -> dict[str, Any] | None:
     tokens = torch.from_numpy(ordinary[places]).to(input_device(model.bridge))
     try:
         logits = model.bridge(tokens[None])[0].float().cpu()
-    except (IndexError, RuntimeError):
+    except IndexError, RuntimeError:
         if has_user_hooks(model.bridge):
             return None  # the hook was written for the user's prompts, and has its own digest
         raise

@@ -23,7 +23,7 @@ def check_not_an_input(outputs: Iterable[Path], inputs: Iterable[Any]) -> None:
     for source in inputs:
         try:
             read.append(os.fstat(0) if str(source) == "-" else os.stat(os.path.expanduser(source)))
-        except (OSError, ValueError):  # a name such as `sample`, or a mistake that reading will report
+        except OSError, ValueError:  # a name such as `sample`, or a mistake that reading will report
             continue
     for output in outputs:
         if output.exists() and any(os.path.samestat(output.stat(), one) for one in read):
@@ -69,5 +69,5 @@ def export(folder: Path, frames: Mapping[str, pd.DataFrame], exclusive: bool = F
 def _read_ledger(folder: Path) -> dict[str, list[str]]:
     try:
         return {name: list(digests) for name, digests in json.loads((folder / LEDGER).read_bytes()).items()}
-    except (OSError, ValueError, TypeError, AttributeError):
+    except OSError, ValueError, TypeError, AttributeError:
         return {}

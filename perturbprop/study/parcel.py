@@ -5,12 +5,14 @@ Pickle sends an importable function by name. It would then run as the worker has
 
 import functools
 import io
+import operator
 import pickle
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from types import LazyImportType
+from typing import Any, TypeAliasType
 
 import cloudpickle
 
@@ -36,7 +38,7 @@ class Parcel:
                 stack.callback(cloudpickle.unregister_pickle_by_value, modules[name])
             try:
                 _Pickler(buffer := io.BytesIO()).dump((job, late))
-            except (TypeError, pickle.PicklingError) as error:
+            except (TypeError, ImportError, pickle.PicklingError) as error:
                 raise InputError(f"Your functions cannot be sent to workers ({error}): run in one process.") from None
         return cls(buffer.getvalue(), {path: digest for one in prints for path, digest in one.files.items()})
 
@@ -50,11 +52,15 @@ class Parcel:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """cloudpickle sends a function under `functools.cache` by name, whatever it is told about its module."""
+    """Sends what cloudpickle cannot send, or sends by name whatever it is told about the module."""
 
     def reducer_override(self, value: Any) -> Any:
         if hasattr(type(value), "cache_info"):
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, LazyImportType):
+            return operator.getitem, ([value.resolve()], 0)
+        if isinstance(value, TypeAliasType) and value.__module__ in cloudpickle.list_registry_pickle_by_value():
+            return TypeAliasType, (value.__name__, value.__value__)
         return super().reducer_override(value)
 
 

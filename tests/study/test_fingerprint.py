@@ -29,6 +29,18 @@ PROGRAMS = {
     "option": "import torch\nP = torch.nn.Sequential(torch.nn.LeakyReLU(0.1))\ndef f(x): return P(x)",
     "pattern": "import re\nP = re.compile('a1')\ndef f(x): return P.sub('', x)",
     "state": "import dataclasses as d\n@d.dataclass\nclass C:\n    k: int\n    def __call__(s): return s.k\nf = C(1)",
+    "annotated class": "class C:\n    k: int = 1\ndef f(x): return x + C.k",
+    "slots": "import dataclasses as d\n@d.dataclass(slots=True)\nclass C:\n    k: int = 1\ndef f(x): return C().k",
+    "named tuple": "import typing\nclass C(typing.NamedTuple):\n    k: int = 1\ndef f(x): return C().k",
+    "pydantic": "import pydantic\nclass C(pydantic.BaseModel):\n    k: int = 1\ndef f(x): return C().k",
+    "enum": "import enum\nclass C(enum.Enum):\n    K = 1\ndef f(x): return C.K.value",
+    "generic": "type N = int\nclass C[T]:\n    def m[U](self, x: U) -> N: return 1\ndef f(x): return N and C[N]().m(x)",
+    "frozendict": "NONE = sentinel('NONE')\nK = frozendict(a=1, b=NONE)\ndef f(x): return K['a']",
+    "lazy module": "lazy import helpers\ndef f(x): return helpers.g(x)\n#helpers: def g(x): return x + 1",
+    "lazy name": "lazy from helpers import g\ndef f(x): return g(x)\n#helpers: def g(x): return x + 1",
+    "lazy library": "lazy import colorsys\ndef f(x): return colorsys.ONE_THIRD + 1",
+    "lazy in a helper": "import helpers\ndef f(x): return helpers.e + 1\n#helpers: lazy from math import e",
+    "lazy and absent": "lazy import not_installed\ndef f(x): return x + 1 if x else not_installed.g()",
     "method": "class C:\n    @property\n    def k(self): return 1\n    def m(self): return self.k\nf = C().m",
     "module": "import helpers\ndef f(x): return helpers.g(x)\n#helpers: def g(x): return x + 1",
     "late import": "def f(x):\n    from helpers import g\n    return g(x)\n#helpers: def g(x): return x + 1",
@@ -67,10 +79,25 @@ def test_an_edit_shows_and_a_comment_does_not(load, source):
     assert first == moved != edited
 
 
-@pytest.mark.parametrize("name", ["helper", "cached helper", "decorated", "module", "late import", "file"])
+NEWER_PYTHON = ["annotated class", "slots", "named tuple", "generic", "lazy module", "lazy name", "lazy library"]
+
+
+@pytest.mark.parametrize("name", NEWER_PYTHON)
+def test_running_a_function_does_not_change_it(load, name):
+    function = load(PROGRAMS[name])
+    before = Fingerprint(function, "f").digest
+    function = load(PROGRAMS[name])
+    function(2)
+    assert Fingerprint(function, "f").digest == before
+
+
+@pytest.mark.parametrize(
+    "name", ["helper", "cached helper", "decorated", "module", "late import", "file", *NEWER_PYTHON]
+)
 def test_a_function_reaches_a_worker_that_lacks_its_modules(load, name):
     function = load(PROGRAMS[name])
-    expected, parcel = function(2), Parcel.of(Job(None, pp.Study(perturbations=function)))
+    parcel = Parcel.of(Job(None, pp.Study(perturbations=function)))
+    expected = function(2)
     for module in ("program", "helpers"):
         sys.modules.pop(module, None)
         os.remove(f"{module}.py")

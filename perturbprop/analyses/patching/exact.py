@@ -89,7 +89,7 @@ class Exact:
         if not all(m.averaged for m in trial.scored) or not all(isinstance(one, Node) for t in targets for one in t):
             return False
         small = all(len(target) == 1 and target[0].component == "head" for target in targets)
-        pays = small and len(cells) >= 16 and (read >= start).sum() >= 24
+        pays = small and len(cells) >= 16 and int((read >= start).sum()) >= 24
         length = len(trial.pair.tokens[trial.spec.into]) - start
         return (self.low.forced or pays) and self.low.fits(length, len(trial.scored))
 

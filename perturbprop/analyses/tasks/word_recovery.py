@@ -137,7 +137,7 @@ def _measure(
     names, last = [*residuals, *engine.prefix_names], [trials[-1][0] for trials in plan]
     clean = engine.run([resuming(word.pair.clean_tokens[: word.place.clean.stop], start) for word in last], names)
     texts = [word.pair.perturbed_tokens[: word.place.perturbed.stop] for word in last]
-    perturbed = engine.run(list(map(resuming, texts, clean)), names)
+    perturbed = engine.run(list(map(resuming, texts, clean, strict=True)), names)
     trials = [(index, word, control) for index, own in enumerate(plan) for word, control in own]
 
     def state(run: Run, position: int) -> Float[Tensor, "layer d_model"]:
