@@ -5,9 +5,18 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
+LONGEST_MESSAGE = 800  # characters
+
 
 class InputError(ValueError):
     """Something that the user can put right. The message is one line: the cause, then the remedy."""
+
+    def __init__(self, message: str) -> None:
+        # A message may quote a value of any size. Its start names the cause and its end the remedy, so the middle goes.
+        if len(message) > LONGEST_MESSAGE:
+            kept = LONGEST_MESSAGE // 2 - 2
+            message = f"{message[:kept]} … {message[-kept:]}"
+        super().__init__(message)
 
 
 def as_list(given: Any) -> list[Any]:

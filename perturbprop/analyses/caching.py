@@ -1,9 +1,11 @@
 """`cache`: a pair's activations, as TransformerLens caches."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from perturbprop.engine.architecture import hf_config
+from perturbprop.engine.borrowing import AttachedHooks, then_undo
 from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError
 from perturbprop.graph.sites import hook_name
@@ -47,8 +49,10 @@ def cache(model: ModelLike, pair: Pair, names: str | Sequence[str] | None = None
         )
     caches = []
     with model.session() as engine:
+        earlier_hooks = AttachedHooks(known.values())
         for tokens in pair.tokens:
-            logits, found = model.bridge.run_with_cache(tokens[None].to(engine.device), names_filter=wanted or None)
+            run = partial(model.bridge.run_with_cache, tokens[None].to(engine.device), names_filter=wanted or None)
+            logits, found = then_undo(run, earlier_hooks.remove_newer)
             engine.finite(logits)
             caches.append(found)
     return caches[0], caches[1]

@@ -23,6 +23,10 @@ from perturbprop.errors import InputError
 Tokens = Int[Tensor, " pos"]
 
 
+class NotFinite(InputError):
+    """The model's activations overflowed."""
+
+
 @dataclass(frozen=True, eq=False)
 class Scoring:
     """What is wanted of runs that differ from one known run: scores, from their predictions at the positions `read`."""
@@ -111,7 +115,7 @@ class Engine(ABC):
         """The values, unless the model overflowed. Minus infinity alone passes, as a user's hook may mask logits."""
         if not values.detach().amax(-1).isfinite().all():
             remedy = "check its weights and hooks" if self.precision == "float32" else "load it with dtype='float32'"
-            raise InputError(f"The model's activations are not finite in {self.precision}: {remedy}.")
+            raise NotFinite(f"The model's activations are not finite in {self.precision}: {remedy}.")
         return values
 
     def fitting(self, floats: int) -> int:

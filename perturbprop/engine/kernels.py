@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -15,10 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 LOG2_E = math.log2(math.e)
 
-# oneDNN and PyTorch's wrapper of it each keep the kernels of the last 1,024 shapes, about 0.5 GB. Passages differ in
-# length, so few of those are used again. Both read their limit once, before the first product.
-for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_limit, "128")
+_KERNEL_CACHE_LIMITS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -34,37 +30,46 @@ def _packed(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
 
 
 @cache
-def _seconds(product: Callable[..., Tensor], dtype: torch.dtype) -> float:
-    """The least of several times on one thread, which other work on the machine seldom disturbs.
+def limit_kernel_caches() -> None:
+    """Have oneDNN, and PyTorch's wrapper of it, keep the kernels of 128 shapes, unless the user has set a limit.
 
-    This is wall time, as Windows counts a thread's own time in ticks of 15.6 ms, longer than a product takes.
+    By default they keep 1,024, about 0.5 GB, and since passages differ in length, few of those are used again. Each
+    reads its limit from the environment at the first product. The variables are set for that one product alone, so
+    that child processes do not inherit them.
     """
-    x, weight = torch.ones(256, 512, dtype=dtype), torch.ones(1024, 512, dtype=dtype)
-    best, threads = math.inf, torch.get_num_threads()
+    if not _onednn_is_fast(torch.float32):
+        return
+    unset = [name for name in _KERNEL_CACHE_LIMITS if name not in os.environ]
     try:
-        torch.set_num_threads(1)
-        for _ in range(12):
-            start = time.perf_counter()
-            product(x, weight, None)
-            best = min(best, time.perf_counter() - start)
-    except AttributeError, RuntimeError:
-        pass  # this build or processor lacks the operator
+        os.environ.update(dict.fromkeys(unset, "128"))
+        ones = torch.ones(16, 16, dtype=torch.float32, device="cpu")
+        _onednn(ones, ones, None)
     finally:
-        torch.set_num_threads(threads)
-    return best
+        for name in unset:
+            os.environ.pop(name, None)
+
+
+@cache
+def _onednn_is_fast(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has kernels for this dtype that use the processor's own instructions.
+
+    Kernels round differently, so they are chosen by what the processor can do and never by a timing: one machine must
+    give the same numbers every time.
+    """
+    if not torch.backends.mkldnn.is_available():
+        return False
+    instructions = {torch.float32: ["avx2"], torch.bfloat16: ["avx512_bf16", "amx_bf16"]}
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in instructions.get(dtype, ()))
 
 
 def _uses_onednn(weight: Tensor) -> bool:
-    if weight.device.type != "cpu" or weight.dtype not in (torch.float32, torch.bfloat16):
-        return False
-    # oneDNN wins ties, so that timing noise seldom changes the choice.
-    return _seconds(_onednn, weight.dtype) < 1.2 * _seconds(F.linear, weight.dtype)
+    return weight.device.type == "cpu" and _onednn_is_fast(weight.dtype)
 
 
 def bfloat16_is_faster() -> bool:
-    """Whether this processor multiplies bfloat16 enough faster than float32 to pay for the casts."""
-    float32 = min(_seconds(_onednn, torch.float32), _seconds(F.linear, torch.float32))
-    return _seconds(_onednn, torch.bfloat16) < float32 / 1.3
+    """Whether this processor multiplies bfloat16 natively, and so enough faster than float32 to pay for the casts."""
+    return _onednn_is_fast(torch.bfloat16)
 
 
 def product(

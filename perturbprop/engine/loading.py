@@ -1,7 +1,9 @@
 """Loading a model by name or folder, with one-line errors."""
 
+import copy
 import os
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -30,21 +32,23 @@ def load_model(
     device: str | torch.device | None = None,
     dtype: Dtype | torch.dtype | None = None,
     revision: str | None = None,
-    engine: EngineName = "auto",
-    precision: Precision = "auto",
+    engine: EngineName | None = None,
+    precision: Precision | None = None,
     memory_gb: float | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
     """Load a decoder-only language model.
 
     Args:
-        source: A Hub name, a folder or a `TransformerBridge`.
+        source: A Hub name, a folder or a `TransformerBridge`. Or a `Model`, whose copy keeps the settings that are not
+            given.
         device: Such as `cpu` or `cuda:1`. By default TransformerLens chooses.
         dtype: `float32`, the default, `bfloat16` or `float16`.
         revision: A Hub branch, tag or commit.
-        engine: `auto` takes the fast `fused` engine wherever it is known to be right, and otherwise `hooks`.
-        precision: `auto` lets sweeps use bfloat16 for what a patch changes, where that is faster. `float32` turns
-            that off, and `bfloat16` forces it.
+        engine: `auto`, the default, takes the fast `fused` engine wherever it is known to be right, and otherwise
+            `hooks`.
+        precision: `auto`, the default, lets sweeps use bfloat16 for what a patch changes, where that is faster.
+            `float32` turns that off, and `bfloat16` forces it.
         memory_gb: The budget for activations, which sets the batch sizes.
         trust_remote_code: Whether the model's own code may run.
 
@@ -54,8 +58,8 @@ def load_model(
     Example:
         >>> pp.load_model("gpt2", precision="float32")
     """
-    check_choice("engine", engine, ENGINES)
-    check_choice("precision", precision, PRECISIONS)
+    check_choice("engine", engine or "auto", ENGINES)
+    check_choice("precision", precision or "auto", PRECISIONS)
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         if isinstance(source, os.PathLike) and not os.path.isdir(name):
@@ -65,7 +69,12 @@ def load_model(
         raise InputError("A loaded model is used as it is: set device, dtype and revision when you boot it.")
     else:
         model = as_model(source)
-    model = replace(model, engine=engine, precision=precision, memory_gb=memory_gb)
+    model = replace(
+        model,
+        engine=engine or model.engine,
+        precision=precision or model.precision,
+        memory_gb=model.memory_gb if memory_gb is None else memory_gb,
+    )
     if engine == "fused":
         with model.session():
             pass  # refuses now, not at the first analysis
@@ -103,7 +112,7 @@ def _boot(name: str, device: Any, dtype: Any, revision: str | None, trust_remote
             torch.empty(0, device=device)
         except (AssertionError, RuntimeError) as error:
             raise InputError(f"The device {device!r} is not available here: try device='cpu'.") from error
-    full_name, _ = read_config(name, revision, trust_remote_code)
+    full_name, config = read_config(name, revision, trust_remote_code)
     # Hugging Face would make up an empty tokenizer, under which every passage has no tokens.
     if os.path.isdir(full_name) and not any(any(Path(full_name).glob(pattern)) for pattern in _TOKENIZER_FILES):
         raise InputError(f"The folder {name} has no tokenizer: add one with tokenizer.save_pretrained({name!r}).")
@@ -111,6 +120,8 @@ def _boot(name: str, device: Any, dtype: Any, revision: str | None, trust_remote
     from transformer_lens.model_bridge import TransformerBridge
 
     try:
+        if config is not None:
+            _check_torchvision(config, name)
         return TransformerBridge.boot_transformers(
             full_name,
             device=device,
@@ -118,8 +129,27 @@ def _boot(name: str, device: Any, dtype: Any, revision: str | None, trust_remote
             revision=revision,
             trust_remote_code=trust_remote_code,
         )
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
         raise _explained(name, error) from error
+
+
+def _check_torchvision(config: Any, name: str) -> None:
+    """Refuse a multimodal model without torchvision, since TransformerLens would then run `pip install` itself."""
+    from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+    from transformer_lens.model_bridge.sources.transformers import source
+
+    architecture = source.determine_architecture_from_hf_config(config)
+    bridge_config = source.build_bridge_config_from_hf(copy.deepcopy(config), architecture, name, torch.float32)
+    if ArchitectureAdapterFactory.select_architecture_adapter(bridge_config).cfg.is_multimodal:
+        try:
+            import_module("torchvision")
+        except (ImportError, RuntimeError) as error:  # the second, if it was built for another torch
+            raise InputError(
+                f"{name} is a multimodal model, which TransformerLens loads only with the package torchvision: "
+                "run pip install torchvision."
+            ) from error
 
 
 def _explained(name: str, error: Exception) -> InputError:

@@ -52,7 +52,7 @@ def _resident() -> int:
     return psutil.Process().memory_info().rss
 
 
-def _out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException | None) -> bool:
     # The CPU and MPS allocators and oneDNN raise a plain RuntimeError.
     signs = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(s in str(error) for s in signs)
@@ -66,7 +66,7 @@ def in_batches[Item, Done](items: Sequence[Item], size: int, work: Callable[[Seq
         try:
             done = work(batch)
         except (MemoryError, RuntimeError) as error:
-            if not _out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             if len(batch) == 1:
                 raise InputError(

@@ -1,7 +1,7 @@
 """A TransformerLens bridge, and the choice of engine to run it."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -10,8 +10,10 @@ import torch
 
 from perturbprop.engine.architecture import all_modules, all_weights, has_user_hooks, hf_config, input_device
 from perturbprop.engine.base import Engine
+from perturbprop.engine.borrowing import lock_of
 from perturbprop.engine.fused.engine import FusedEngine
 from perturbprop.engine.hooks.engine import HooksEngine, Shortcuts
+from perturbprop.engine.kernels import limit_kernel_caches
 from perturbprop.engine.memory import default_budget, process_heap
 from perturbprop.engine.probe import Probe
 from perturbprop.errors import InputError, check_choice
@@ -109,18 +111,24 @@ class Model:
 
     @contextmanager
     def session(self) -> Iterator[Engine]:
-        """An engine over the weights and hooks as they are now. The model's modes are restored afterwards."""
-        heap = process_heap()
-        training = [module for module in all_modules(self.bridge) if module.training]
-        try:
-            for module in training:
-                module.training = False
-            with torch.inference_mode(False), torch.no_grad():
-                yield self._engine()
-        finally:
-            for module in training:
-                module.training = True
-            heap.release()
+        """An engine over the weights and hooks as they are now. The model's modes are restored afterwards.
+
+        Sessions of one model take turns: another thread's waits until this one ends.
+        """
+        with lock_of(self.bridge):
+            heap = process_heap()
+            limit_kernel_caches()
+            training = [module for module in all_modules(self.bridge) if module.training]
+            try:
+                try:
+                    _set_training(training, False)
+                    with torch.inference_mode(False), torch.no_grad():
+                        yield self._engine()
+                finally:
+                    _set_training(training, True)
+            finally:
+                _set_training(training, True)  # again, in case Ctrl-C fell into the first time
+                heap.release()
 
     def _engine(self) -> Engine:
         device = input_device(self.bridge)
@@ -137,6 +145,11 @@ class Model:
 
 
 type ModelLike = Model | TransformerBridge
+
+
+def _set_training(modules: Iterable[torch.nn.Module], training: bool) -> None:
+    for module in modules:
+        module.training = training
 
 
 def check_decoder(config: Any, name: str) -> None:

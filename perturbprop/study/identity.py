@@ -31,8 +31,8 @@ _PROBE_TOKENS = 32
 def identify(model: Model) -> dict[str, Any]:
     """What the manifest records of a model."""
     bridge, config = model.bridge, hf_config(model.bridge)
-    hooks = _hooks(model)  # first, since a pass may change a hook's state
     with model.session() as engine:
+        hooks = _hooks(model)  # first, since a pass may change a hook's state
         return {
             "architecture": getattr(config, "model_type", "transformer_lens"),
             "layers": model.n_layers,

@@ -1,5 +1,7 @@
 """What a GPU needs of us, checked without one."""
 
+import os
+import runpy
 import time
 
 import pytest
@@ -62,7 +64,7 @@ def test_no_analysis_makes_float64_on_the_device(model, texts):
         pp.compare(model, pairs, generate=2)
         pp.hotflip(model, texts[:1], max_tokens=8, candidates=3)
         pp.patch(model, pairs, ["kl", "divergence"], layers=2)
-        pp.patch(model, pairs, layers=2, precision="bfloat16")
+        assert "bfloat16" in pp.patch(model, pairs, layers=2, precision="bfloat16").info["precision"]
         with pytest.raises(AssertionError, match="float64"):
             model.bridge.embed.original_component.weight.double()
     assert device.waits
@@ -85,7 +87,36 @@ def test_the_budget_counts_pytorchs_cached_blocks_as_free(monkeypatch):
     assert memory.default_budget(torch.device("cuda")) == 30
 
 
-def test_the_race_of_kernels_needs_no_fine_thread_clock(monkeypatch):
-    for clock in ("thread_time", "process_time"):
-        monkeypatch.setattr(time, clock, lambda: 0.0)
-    assert kernels._seconds.__wrapped__(torch.nn.functional.linear, torch.float32) > 0
+@pytest.fixture
+def processor(monkeypatch):
+    """Gives this machine's processor other capabilities."""
+
+    def having(*capabilities):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(capabilities, True))
+        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+        kernels._onednn_is_fast.cache_clear()
+
+    yield having
+    kernels._onednn_is_fast.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "onednn", "bfloat16"),
+    [(["neon"], False, False), (["avx2"], True, False), (["avx2", "avx512_bf16"], True, True)],
+)
+def test_kernels_follow_the_processor_and_no_clock(processor, monkeypatch, capabilities, onednn, bfloat16):
+    processor(*capabilities)
+    with monkeypatch.context() as stopped:
+        stopped.delattr(time, "perf_counter")
+        chosen = kernels._uses_onednn(torch.ones(2, 2)), kernels.bfloat16_is_faster()
+    assert chosen == (onednn, bfloat16)
+
+
+def test_child_processes_inherit_no_limit_on_kernel_caches(model, texts, monkeypatch):
+    monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
+    monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "7")
+    runpy.run_path(kernels.__file__)  # as importing it does
+    kernels.limit_kernel_caches.cache_clear()
+    pp.compare(model, pp.perturb(model, texts[:1], "token", max_tokens=8), generate=0)
+    assert kernels.limit_kernel_caches.cache_info().currsize == 1
+    assert (os.getenv("LRU_CACHE_CAPACITY"), os.getenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY")) == (None, "7")

@@ -9,10 +9,34 @@ from tests.models import DEVICE, FUSED, boot, tiny, tiny_hf
 
 def errors(bridge, pairs, **options):
     low, full = (
-        pp.patch(bridge, pairs, ["kl", "clean_nll"], precision=precision, **options).frame["patched"]
+        pp.patch(bridge, pairs, ["kl", "clean_nll"], precision=precision, **options)
         for precision in ("bfloat16", "float32")
     )
-    return (low - full).abs()
+    assert (low.info["precision"], full.info["precision"]) == (differences.NAME, "float32")
+    return (low.frame["patched"] - full.frame["patched"]).abs()
+
+
+@pytest.fixture
+def kept_in_bfloat16(monkeypatch):
+    """For each batch that was tried in bfloat16, how many of its rows were not run again in float32."""
+    counts, safe_scores = [], sweep._Corrected.safe_scores
+
+    def counting(*given):
+        scores = safe_scores(*given)
+        counts.append(len(scores))
+        return scores
+
+    monkeypatch.setattr(sweep._Corrected, "safe_scores", counting)
+    return counts
+
+
+def with_small_effects(kind):
+    """A tiny model whose heads have small effects, as a real model's do."""
+    hf = tiny_hf(kind)
+    for name, weight in hf.named_parameters():
+        if name.endswith(("attn.c_proj.weight", "attention.dense.weight", "o_proj.weight")):
+            weight.data *= 0.03
+    return boot(hf)
 
 
 @pytest.mark.parametrize(
@@ -26,19 +50,19 @@ def errors(bridge, pairs, **options):
     ],
 )
 @pytest.mark.parametrize("kind", FUSED)
-def test_the_tolerance_holds_even_for_large_effects(texts, kind, options):
+def test_the_tolerance_holds_for_large_effects_and_for_small_ones(texts, kept_in_bfloat16, kind, options):
     pairs = pp.perturb(tiny(kind)[0], texts[:3], "shuffle", 0.3, max_tokens=60)
     assert errors(tiny(kind)[0], pairs, **options).max() < 5e-4
+    # Large effects are mostly run again in float32, so only small ones show the error of bfloat16 itself.
+    kept_in_bfloat16.clear()
+    assert errors(with_small_effects(kind), pairs, **options).max() < 5e-4
+    assert sum(kept_in_bfloat16) > 0
 
 
 @pytest.mark.parametrize("by_position", [False, True])
 @pytest.mark.parametrize("kind", FUSED)
 def test_gradients_take_most_of_the_rounding_out(texts, monkeypatch, kind, by_position):
-    hf = tiny_hf(kind)
-    for name, weight in hf.named_parameters():
-        if name.endswith(("attn.c_proj.weight", "attention.dense.weight", "o_proj.weight")):
-            weight.data *= 0.03  # heads of small effect, as in a real model
-    bridge = boot(hf)
+    bridge = with_small_effects(kind)
     pairs = pp.perturb(bridge, texts[:1], "typo", 0.2, max_tokens=20)
     monkeypatch.setattr(sweep, "RISK", np.inf)
     monkeypatch.setattr(readout, "ROUNDED_KL", -1)

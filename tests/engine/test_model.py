@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,7 @@ from perturbprop.engine import kernels, patches
 from perturbprop.engine.fused.engine import FusedEngine
 from perturbprop.engine.hooks.engine import HooksEngine
 from tests import oracle
-from tests.models import DEVICE, HOOKS_ONLY, boot, tiny, tiny_hf
+from tests.models import DEVICE, HOOKS_ONLY, boot, tiny, tiny_hf, tokenizer
 
 TOKENS = torch.arange(300, 330)
 
@@ -182,10 +185,23 @@ def test_batch_sizes_follow_the_budget(model):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
-def test_packed_weights_give_the_same_results(texts, kind):
-    pairs = pp.perturb(tiny(kind)[0], texts[:8], "token")
-    fused, hooks = (pp.patch(pp.load_model(tiny(kind)[0], engine=e), pairs).frame for e in ("fused", "hooks"))
-    np.testing.assert_allclose(fused["patched"], hooks["patched"], atol=1e-4)
+def test_packed_weights_give_the_same_results(texts, monkeypatch, kind):
+    if DEVICE != "cpu" or not kernels._onednn_is_fast(torch.float32):
+        pytest.skip("only oneDNN packs weights")
+    pairs, packed, pack = pp.perturb(tiny(kind)[0], texts[:8], "token"), [], kernels._packed
+    monkeypatch.setattr(kernels, "_packed", lambda *given: packed.append(given) or pack(*given))
+
+    def patched(engine):
+        packed.clear()
+        return pp.patch(pp.load_model(tiny(kind)[0], engine=engine), pairs).frame["patched"], bool(packed)
+
+    found = [patched("fused"), patched("hooks")]
+    monkeypatch.setattr(kernels.Linear, "pack_after", lambda *_: None)
+    expected, was_packed = patched("fused")
+    assert not was_packed
+    for values, was_packed in found:
+        assert was_packed
+        np.testing.assert_allclose(values, expected, atol=1e-4)
 
 
 def test_results_are_the_same_without_the_private_operators(model, texts, monkeypatch):
@@ -193,8 +209,72 @@ def test_results_are_the_same_without_the_private_operators(model, texts, monkey
     expected = pp.patch(model, pairs, precision="float32").frame["patched"]
     monkeypatch.setattr(kernels, "_uses_onednn", lambda weight: False)
     monkeypatch.setattr(kernels, "_int8_is_exact", lambda device: False)
+    for name in ("_onednn", "_onednn_int8"):
+        monkeypatch.delattr(kernels, name)
     for precision in ("float32", "bfloat16"):
-        np.testing.assert_allclose(pp.patch(model, pairs, precision=precision).frame["patched"], expected, atol=5e-4)
+        found = pp.patch(model, pairs, precision=precision)
+        assert precision in found.info["precision"]
+        np.testing.assert_allclose(found.frame["patched"], expected, atol=5e-4)
+
+
+def test_a_copy_of_a_model_keeps_the_settings_that_are_not_given(model):
+    frugal = pp.load_model(model, precision="float32", memory_gb=0.25)
+    hooks = pp.load_model(frugal, engine="hooks")
+    assert (hooks.engine, hooks.precision, hooks.memory_gb) == ("hooks", "float32", 0.25)
+    again = pp.load_model(hooks, precision="auto")
+    assert (again.engine, again.precision, again.memory_gb) == ("hooks", "auto", 0.25)
+
+
+def failing_once(monkeypatch, engine, error):
+    def fail(*_):
+        monkeypatch.undo()
+        raise error
+
+    monkeypatch.setattr(engine, "run", fail)
+
+
+@pytest.mark.parametrize("engine", [FusedEngine, HooksEngine])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("out of memory"), RuntimeError("a passing fault")])
+def test_one_failure_of_the_probe_does_not_cost_the_fast_paths(monkeypatch, engine, error):
+    model = pp.load_model(boot(tiny_hf("gpt2")), engine="hooks" if engine is HooksEngine else "auto")
+    failing_once(monkeypatch, engine, error)
+    if "memory" in str(error):
+        with pytest.raises(pp.InputError, match="Out of memory"):
+            nll(model)
+    else:
+        assert nll(model) == (own_nll(model.bridge), "hooks")
+    with model.session() as used:
+        assert type(used) is engine
+        assert engine is FusedEngine or (used.shortcuts.unembeds and used.shortcuts.resumes)
+
+
+def test_a_failure_that_recurs_is_named_and_not_probed_for_ever(monkeypatch):
+    bridge, tries = boot(tiny_hf("gpt2")), []
+    monkeypatch.setattr(FusedEngine, "run", lambda *_: tries.append(1) or {}["unsupported"])
+    for _ in range(4):
+        with pytest.raises(pp.InputError, match="failed with KeyError"):
+            pp.load_model(bridge, engine="fused")
+    assert len(tries) == 2
+
+
+def test_weights_that_overflowed_and_were_mended_get_the_fused_engine():
+    bridge = boot(tiny_hf("gpt2"))
+    weight = bridge.ln_final.original_component.weight.data
+    weight[0] = torch.nan
+    for _ in range(3):
+        with pytest.raises(pp.InputError, match="not finite"):
+            nll(bridge)
+    weight[0] = 1
+    assert nll(bridge)[1] == "fused"
+
+
+def test_a_multimodal_model_is_refused_before_anything_is_installed(tmp_path, monkeypatch):
+    AutoConfig.for_model("gemma3", architectures=["Gemma3ForConditionalGeneration"]).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    monkeypatch.delattr(subprocess, "check_call")
+    with pytest.raises(pp.InputError, match="pip install torchvision"):
+        pp.load_model(tmp_path)
 
 
 def test_loading_errors_name_the_remedy(tmp_path, model_folder):

@@ -1,7 +1,8 @@
 """Runs the bridge with ordinary hooks, and where it can, resumes it at a layer and a position."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from perturbprop.engine.activations import Hooks, Run, spans_keys
 from perturbprop.engine.architecture import affine, all_modules, hf_config
 from perturbprop.engine.base import Engine
 from perturbprop.engine.batch import Batch, Row
+from perturbprop.engine.hooks.instrumented import InstrumentedPass, Unembedded
 from perturbprop.engine.kernels import FastProducts, pack_if_fitting
 from perturbprop.engine.readout import CappedUnembedding, Logits, Unembedding
 from perturbprop.errors import InputError
@@ -25,10 +27,6 @@ class Shortcuts(NamedTuple):
     unembeds: bool = False  # its logits follow from the unembedding's input, by a scale and a cap that we know
     resumes: bool = False  # it gives the same outputs from a padded past and from a later block's input
     tuples: bool = False  # its blocks return tuples
-
-
-class _Unembedded(Exception):
-    """Ends a pass at the unembedding, and carries its input."""
 
 
 class HooksEngine(Engine):
@@ -68,42 +66,29 @@ class HooksEngine(Engine):
         per_position = 32 * self.d_model + 4 * self.n_heads * length + self.readout.working_floats
         return (length - start) * per_position + 4 * length * self.d_model
 
-    @contextmanager
-    def _attached(self, hooks: Hooks, shape: torch.Size) -> Iterator[None]:
-        called = set()
+    def _hooked[Output](self, forward: Callable[[], Output], batch: Batch, hooks: Hooks, **shortcuts: Any) -> Output:
+        """Call `forward` with the hooks attached, and with the `shortcuts` of an `InstrumentedPass`."""
+        names = [name for name in hooks if name not in self.prefix_names]  # the KV cache applies the others
+        called: set[str] = set()
 
-        def adapted(name: str, hook: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-            def call(activation: Tensor, **_: Any) -> Tensor:
-                if not spans_keys(name) and activation.shape[:2] != shape:
+        def through(point: Any, activation: Tensor) -> Tensor:
+            for name in names_at[point]:
+                if not spans_keys(name) and activation.shape[:2] != batch.tokens.shape:
                     raise InputError(f"This model's {name} does not hold one value a position: choose another site.")
                 called.add(name)
                 # The model goes on with a copy, so that a later in-place step cannot alter what was kept.
-                return hook(activation.to(self.device)).to(activation.device, copy=True)
+                activation = hooks[name](activation.to(self.device)).to(activation.device, copy=True)
+            return activation
 
-            return call
-
-        lens = {name: adapted(name, hook) for name, hook in hooks.items() if name not in self.prefix_names}
-        with self.bridge.hooks(fwd_hooks=list(lens.items())) if lens else nullcontext():
-            yield
-        if missed := lens.keys() - called:
+        # One hook point can have several names.
+        names_at = defaultdict(list)
+        for name in names:
+            names_at[self._points[name]].append(name)
+        by_point = {point: partial(through, point) for point in names_at}
+        output = InstrumentedPass(by_point, self.products, **shortcuts).run(forward)
+        if missed := set(names) - called:
             raise InputError(f"TransformerLens never calls this model's {min(missed)}: choose another site.")
-
-    @contextmanager
-    def _entering(self, layer: int, residual: Tensor) -> Iterator[None]:
-        """Have the blocks below `layer` return its input at once."""
-        returned = (residual, None) if self.shortcuts.tuples else residual
-        # The bridge hands `block.forward = ...` on to the module that it wraps, and `vars` does not.
-        blocks = [vars(block) for block in list(self.bridge.blocks)[:layer]]
-        saved = [block.get("forward") for block in blocks]
-        try:
-            for block in blocks:
-                block["forward"] = lambda *_, **__: returned
-            yield
-        finally:
-            for block, forward in zip(blocks, saved, strict=True):
-                block.pop("forward", None)
-                if forward is not None:
-                    block["forward"] = forward
+        return output
 
     def _call(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch pos vocab"]:
         if not self.shortcuts.resumes:
@@ -121,19 +106,21 @@ class HooksEngine(Engine):
         ).logits
 
     def _forward(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch read width"]:
-        def stop(_: Any, inputs: tuple[Tensor, ...]) -> None:
-            raise _Unembedded(inputs[0])
+        shortcuts: dict[str, Any] = {}
+        if layer := (batch.rows[0].stage or 0) // 2:
+            residual = batch.resumed("resid_pre", layer, slice(0, len(batch.rows)))
+            shortcuts["skipped"] = list(self.bridge.blocks)[:layer]
+            shortcuts["skipped_output"] = (residual, None) if self.shortcuts.tuples else residual
+        if self.shortcuts.unembeds:
+            shortcuts["unembedding"] = self.bridge.unembed.original_component
 
-        with self._attached(hooks, batch.tokens.shape), ExitStack() as stack:
-            if layer := (batch.rows[0].stage or 0) // 2:
-                stack.enter_context(self._entering(layer, batch.resumed("resid_pre", layer, slice(0, len(batch.rows)))))
-            if self.shortcuts.unembeds:
-                stack.enter_context(self.bridge.unembed.original_component.register_forward_pre_hook(stop))
+        def forward() -> Tensor:
             try:
-                with self.products:
-                    return batch.at_read(self._call(batch, hooks).to(self.device))
-            except _Unembedded as early:
+                return batch.at_read(self._call(batch, hooks).to(self.device))
+            except Unembedded as early:
                 return batch.at_read(early.args[0].to(self.device)) * self.scale
+
+        return self._hooked(forward, batch, hooks, **shortcuts)
 
     def _continued_whole(self, runs: Sequence[Run]) -> Iterator[Int[Tensor, "batch 1"]]:
         """A model that we cannot resume, such as one with recurrent layers, may still have a cache of its own."""
@@ -141,8 +128,8 @@ class HooksEngine(Engine):
             yield from super()._continued_whole(runs)
             return
         batch = Batch.of([Row(run.tokens, patches=run.patches) for run in runs], self.device)
-        with self._attached(batch.patch_hooks(), batch.tokens.shape):
-            logits, cache = self.bridge(batch.tokens, return_type="logits_and_cache", use_cache=True)
+        prefill = partial(self.bridge, batch.tokens, return_type="logits_and_cache", use_cache=True)
+        logits, cache = self._hooked(prefill, batch, batch.patch_hooks())
         if cache is None:
             yield from super()._continued_whole(runs)
         while True:

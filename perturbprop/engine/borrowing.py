@@ -1,0 +1,49 @@
+"""Borrowing a user's model: by one thread at a time, and giving it back as it was, even after Ctrl-C."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+_LOCKS: WeakKeyDictionary[torch.nn.Module, threading.RLock] = WeakKeyDictionary()
+_NEW_LOCK = threading.Lock()
+
+
+def lock_of(bridge: Any) -> threading.RLock:
+    """The lock that a thread holds while it runs or examines a model. All `Model`s of one bridge share it."""
+    with _NEW_LOCK:
+        return _LOCKS.setdefault(bridge.original_model, threading.RLock())
+
+
+def then_undo[Result](work: Callable[[], Result], undo: Callable[[], None]) -> Result:
+    """Call `work`, and then `undo`, wherever an interrupt falls. `undo` must be safe to repeat.
+
+    A `with` block is not enough. Ctrl-C can arrive between any two instructions, and so also inside the clean-up or
+    just before it starts. The outer `finally` is for that case.
+    """
+    try:
+        try:
+            return work()
+        finally:
+            undo()
+    finally:
+        undo()
+
+
+class AttachedHooks:
+    """The forward hooks that some modules have now, so that any which are added later can be removed."""
+
+    def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
+        self.known = {module: {*module._forward_hooks, *module._forward_pre_hooks} for module in modules}
+
+    def remove_newer(self) -> None:
+        """This needs no handles, as an interrupt can come after a hook is attached and before its handle is stored."""
+        for module, known in self.known.items():
+            for hooks in (module._forward_hooks, module._forward_pre_hooks):
+                for key in hooks.keys() - known:
+                    del hooks[key]
+            # TransformerLens's hook points also list their hooks.
+            if handles := vars(module).get("fwd_hooks"):
+                handles[:] = [handle for handle in handles if handle.hook.id in known]
