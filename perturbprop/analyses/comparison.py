@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import pandas as pd
 import torch
 
 from perturbprop.analyses.attention import measure_attention
 from perturbprop.analyses.behavior import measure_behavior
+from perturbprop.analyses.conditions import checked_conditions, in_order_of
 from perturbprop.analyses.dimension import Clouds
 from perturbprop.analyses.geometry import Residuals
 from perturbprop.analyses.rows import Columns, Rows
@@ -55,9 +55,7 @@ def compare(
         >>> pp.compare(model, pp.perturb(model, texts, "typo", 0.1)).behavior.summary()
     """
     model = as_model(model)
-    conditions: list[Any] = list(pairs) if isinstance(pairs, list | tuple) and pairs else [pairs]
-    for condition in conditions:
-        model.check(condition)
+    conditions = checked_conditions(model, pairs)
     levels = [levels] if isinstance(levels, str) else list(levels)
     if not levels:
         raise InputError(f"No level is chosen: give one or more of {', '.join(LEVELS)}.")
@@ -68,8 +66,6 @@ def compare(
         check_count("batch_size", batch_size)
     if len({condition.protocol for condition in conditions}) > 1:
         raise InputError("These conditions use different protocols: compare each protocol in its own call.")
-    if len({repr(condition.condition) for condition in conditions}) < len(conditions):
-        raise InputError("Two conditions have the same perturbation, rate and seed: give your own pairs each a name=.")
 
     samples = sorted({sample for condition in conditions for sample in condition.samples})
     found: dict[str, dict[int, Rows]] = defaultdict(lambda: defaultdict(Rows))
@@ -81,12 +77,13 @@ def compare(
             for index, table, one in rows:
                 found[table][index].add(one)
             bar.update(done)
-    frames = {
-        table: pd.concat(
-            [parts[i].to_frame(model=model.name, **conditions[i].condition) for i in sorted(parts)], ignore_index=True
-        )
-        for table, parts in found.items()
-    }
+    frames = {}
+    for table, by_condition in found.items():
+        parts = [
+            in_order_of(conditions[index], rows.to_frame(model=model.name, **conditions[index].condition))
+            for index, rows in sorted(by_condition.items())
+        ]
+        frames[table] = pd.concat(parts, ignore_index=True)
     excluded = sum(len(condition.excluded) for condition in conditions)
     info = {**model.describe(engine), "protocol": conditions[0].protocol, "excluded": excluded}
     return Comparison(frames, info | {UNPAIRED: not _share_texts(comparer.conditions)})

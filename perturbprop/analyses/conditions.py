@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import pandas as pd
+
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError
 from perturbprop.inputs.pairs import Pairs
@@ -14,5 +16,13 @@ def checked_conditions(model: Model, pairs: Pairs | Sequence[Pairs]) -> list[Pai
     for condition in conditions:
         model.check(condition)
     if len({repr(condition.condition) for condition in conditions}) < len(conditions):
-        raise InputError("Two conditions have the same perturbation, rate and seed: give each its own name=.")
+        raise InputError("Two conditions have the same perturbation, rate or edits, and seed: give each its own name=.")
     return conditions
+
+
+def in_order_of(pairs: Pairs, rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows in the pairs' own order, so that a mask made from a column fits `pairs.select`."""
+    places = {pair.sample: place for place, pair in enumerate(pairs)}
+    if "sample" not in rows or list(places) == sorted(places):
+        return rows
+    return rows.sort_values("sample", key=lambda samples: samples.map(places), kind="stable")

@@ -14,7 +14,7 @@ from perturbprop.analyses.rows import Columns, broadcast
 from perturbprop.engine.activations import Run
 from perturbprop.inputs.pair import Pair, common_prefix
 from perturbprop.maths.metrics import twonn
-from perturbprop.results.conclusions import GROUP_SIZE
+from perturbprop.results.table import GROUP_SIZE
 
 CLOUD_SIZE = 500
 

@@ -20,7 +20,8 @@ from perturbprop.graph.sites import hook_names
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.inputs.perturbations import perturb
 from perturbprop.inputs.vocabulary import Tokenization
-from perturbprop.maths.stats import mean_interval, share_interval
+from perturbprop.maths.ranges import FRACTION
+from perturbprop.maths.stats import share_interval
 from perturbprop.progress import progress_bar
 from perturbprop.results.heads import HeadScores
 
@@ -76,7 +77,7 @@ def head_scores(
 
     attention = {"previous_token": previous[:, 0], "duplicate": repeats[:, 0], "induction": repeats[:, 1]}
     scores = {name: values.mean(0) for name, values in attention.items()} | {"copying": copied.ravel() / len(tokens)}
-    bounds: dict[str, Any] = {name: np.clip(mean_interval(values), 0, 1) for name, values in attention.items()}
+    bounds: dict[str, Any] = {name: FRACTION.mean_interval(values) for name, values in attention.items()}
     bounds["copying"] = share_interval(copied.ravel(), len(tokens))
     for name, (low, high) in bounds.items():
         scores |= {f"{name}_low": low, f"{name}_high": high}

@@ -13,8 +13,9 @@ from perturbprop.cli import options as o
 from perturbprop.cli.options import flag
 from perturbprop.cli.shared import study_command
 from perturbprop.cli.terminal import say, show_table
-from perturbprop.errors import InputError
+from perturbprop.errors import InputError, as_list
 from perturbprop.graph.sites import SITES
+from perturbprop.study.file import read_study_file
 
 if TYPE_CHECKING:
     from perturbprop.study.api import Study
@@ -91,6 +92,14 @@ def _show_sweep(results: "StudyResults", plan: "Plan") -> None:
     if "screened" in sweep.frame:
         say()
         show_table(sweep.agreement())
+    _say_if_broken(plan.study.patching.broken)
+
+
+def _say_if_broken(broken: bool) -> None:
+    from perturbprop.report.findings.patching import CHOSEN_BY_OUTCOME
+
+    if broken:
+        say(CHOSEN_BY_OUTCOME)
 
 
 def _show_circuits(results: "StudyResults", plan: "Plan") -> None:
@@ -106,6 +115,7 @@ def _show_circuits(results: "StudyResults", plan: "Plan") -> None:
         show_table(asked.circuit.select(**labels).highlights().head(10))
         say()
     show_table(asked.faithfulness.summary())
+    _say_if_broken(plan.study.circuit.broken)
 
 
 @study_command
@@ -125,7 +135,9 @@ def run(
         Path | None, flag("The study's folder; running again resumes. Default: under outputs/.", metavar="DIR")
     ] = None,
     method: o.Method = None,
-    patch_passages: Annotated[int | None, flag("Patch only the first passages.", metavar="N")] = None,
+    patch_passages: Annotated[
+        int | None, flag("Patch, and find circuits, on only the first passages.", metavar="N")
+    ] = None,
     hotflip_passages: Annotated[int | None, flag("Attack only the first passages.", metavar="N")] = None,
     search: Annotated[str | None, flag("HotFlip's search: exact (the default) or fast.")] = None,
     candidates: Annotated[int | None, flag("HotFlip's shortlist. Default: 50.", metavar="N")] = None,
@@ -139,9 +151,16 @@ def run(
     settings = _settings(flags) | _given(
         analyses=analyses,
         batch_size=batch_size,
-        patching=_given(passages=patch_passages, metrics=flags["metrics"], method=method, broken=flags["broken"]),
         hotflip=_given(passages=hotflip_passages, search=search, candidates=candidates, objective=objective),
     )
+    if analyses is None and study_file:
+        analyses = as_list(read_study_file(study_file, settings).get("analyses", []))
+    sweeps = [name for name in ("patching", "circuit") if name in (analyses or ())] or ["patching"]
+    for name in sweeps:
+        # An exact circuit costs hundreds of exact sweeps, so where there are both, --method is the sweep's alone.
+        own_method = method if name == sweeps[0] else None
+        table = _given(passages=patch_passages, metrics=flags["metrics"], method=own_method, broken=flags["broken"])
+        settings |= _given(**{name: table})
     study = pp.Study.from_toml(study_file, **settings) if study_file else pp.Study(**settings)
     return _execute([study], flags, out or Path("outputs", study_file.stem if study_file else "study"), _show_findings)
 

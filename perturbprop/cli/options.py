@@ -70,7 +70,7 @@ MaxTokens = Annotated[
 Metrics = Annotated[
     list[str] | None,
     flag(
-        "Patching metric: kl (the default, except for a task), nll, clean_nll, divergence, "
+        "The metric of sweeps and circuits: kl (the default, except for a task), nll, clean_nll, divergence, "
         "generation_divergence, logit_diff or answer_logprob; repeatable.",
         "--metric",
     ),

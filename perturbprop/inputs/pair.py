@@ -55,6 +55,20 @@ class Pair:
         """The texts among which the model chooses, if any. `correct` is one of them."""
         return self.prompt.question.choices if self.prompt else ()
 
+    @property
+    def candidates(self) -> list[Answer]:
+        """The answers that are scored: a task's choices, unless `with_answers` has replaced them by its own."""
+        if self.incorrect is None and self.correct in self.choices:
+            return list(self.choices)
+        return [answer for answer in (self.correct, self.incorrect) if answer is not None]
+
+    @property
+    def wrong_answers(self) -> list[Answer]:
+        """What `correct` is set against: `incorrect` if there is one, and otherwise the choices that differ from it."""
+        if self.incorrect is not None:
+            return [self.incorrect]
+        return list(self.prompt.question.other_choices(str(self.correct))) if self.prompt else []
+
     def answer_ids(self, answer: Answer) -> list[int]:
         """The tokens of an answer that follows the prompt. They are the same for both sides.
 

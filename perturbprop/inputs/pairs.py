@@ -67,7 +67,7 @@ class Pairs(Sequence[Pair]):
         """
         given = _as_list(samples)
         if given and all(isinstance(one, bool | np.bool_) for one in given):
-            given = [sample for sample, kept in self._by_sample("The mask", given, spread=False).items() if kept]
+            given = [sample for sample, kept in self.by_sample("The mask", given, spread=False).items() if kept]
         known = set(self.samples)
         for sample in given:
             if isinstance(sample, bool) or not isinstance(sample, Integral) or sample not in known:
@@ -91,7 +91,7 @@ class Pairs(Sequence[Pair]):
         """
         if reserved := places.keys() & {"all", "edited", "untouched"}:
             raise InputError(f"positions={min(reserved)!r} already has a meaning: give the mark another name.")
-        by_name = {name: self._by_sample(f"The mark {name}", given) for name, given in places.items()}
+        by_name = {name: self.by_sample(f"The mark {name}", given) for name, given in places.items()}
 
         def marked(pair: Pair) -> Pair:
             labels = pair.clean_labels
@@ -116,12 +116,16 @@ class Pairs(Sequence[Pair]):
         items = self.items
         for name, given in (("correct", correct), ("incorrect", incorrect)):
             if given is not None:
-                answers = self._by_sample(f"{name}=", given)
+                answers = self.by_sample(f"{name}=", given)
                 items = tuple(replace(pair, **{name: _checked(answers[pair.sample], name, pair)}) for pair in items)  # type: ignore[arg-type]
         return replace(self, items=items)
 
-    def _by_sample(self, what: str, given: Any, spread: bool = True) -> dict[int, Any]:
-        """Values given for each pair, for each sample (the excluded ones too), or with `spread` once for all."""
+    def by_sample(self, what: str, given: Any, spread: bool = True) -> dict[int, Any]:
+        """Each sample's value. `what` names the values in an error.
+
+        They are given for each pair in its present order, or for each sample (the excluded ones too), or with `spread`
+        once for all.
+        """
         values, paired = _as_list(given), [pair.sample for pair in self]
         for samples in (paired, self.samples):
             if len(values) == len(samples):
@@ -137,10 +141,11 @@ class Pairs(Sequence[Pair]):
 
     @property
     def condition(self) -> dict[str, Any]:
-        """The labels that this condition's rows carry. Your own pairs have neither rate nor seed."""
+        """The labels that this condition's rows carry. Your own pairs have no rate, edits or seed."""
         return {
             "perturbation": self.perturbation,
             "rate": self.rate,
+            "edits": np.nan if self.edits is None else self.edits,
             "seed": np.nan if self.seed is None else self.seed,
         }
 
@@ -271,10 +276,12 @@ class Pairs(Sequence[Pair]):
         vocabulary = Tokenization.of(model).vocabulary
         items = tuple(Pair.from_record(row, protocol, vocabulary) for row in frame.to_dict("records"))
         for pair, stored in zip(items, frame.get("clean_labels", []), strict=True):
-            if pair.clean_labels != list(stored):
+            # A table may have a run of spaces as SentencePiece names it.
+            if [label.replace("▁", " ") for label in pair.clean_labels] != [one.replace("▁", " ") for one in stored]:
                 raise InputError("These pairs were made with another tokenizer: pass the model that made them.")
-        seed = labels.pop("seed", None)
-        return cls(items, vocabulary, protocol, **labels, seed=None if pd.isna(seed) else int(seed))
+        for name in labels.keys() & {"seed", "edits"}:
+            labels[name] = None if pd.isna(labels[name]) else int(labels[name])
+        return cls(items, vocabulary, protocol, **labels)
 
     def retokenize(self, model: "ModelLike") -> "Pairs":
         """The same texts, answers and marks under another model's tokenizer, and a chat under its template.

@@ -46,6 +46,11 @@ class Question:
     def correct(self) -> str:
         return self.accepted[0] if self.answer is None else self.choices[self.answer]
 
+    def other_choices(self, choice: str) -> list[str]:
+        """The choices that differ from this one. Data sets sometimes list one text twice, or under two letters."""
+        texts = {own: option.strip() for own, option in zip(self.choices, self.options, strict=True)}
+        return [own for own, text in texts.items() if text != texts.get(choice)]
+
     def to_json(self) -> str:
         return json.dumps(asdict(self), ensure_ascii=False)
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -15,10 +16,14 @@ import numpy as np
 from jaxtyping import Bool, Int
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
-from tokenizers.decoders import ByteLevel
 
 from perturbprop.errors import InputError
 
+# What a chat template gets for today's date, so that a prompt is the same on every day. It is Llama 3.1's default.
+CHAT_DATE = datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(?P<quote>["'])(?P<format>[^"']*)(?P=quote)\s*\)""")
+# Characters that seldom merge with what follows them: a line break, one of the private use area, and a digit.
+_STAND_INS = ("\n", "\ue000", "0")
 # Chat templates also use added tokens that the tokenizer does not call special, such as Qwen3's <think>.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 # Byte-level tokenizers write each printable byte as itself, and the others as U+0100 onwards.
@@ -60,6 +65,8 @@ class Vocabulary:
         # Weak, since the cache of vocabularies below is keyed by the tokenizer and must not keep it alive.
         self._tokenizer: Any = ref(tokenizer)
         self._added = backend.get_added_tokens_decoder()
+        # The decoder may be a sequence of steps, which only its serialized form shows.
+        self._byte_level = backend.decoder is not None and b'"ByteLevel"' in backend.decoder.__getstate__()
         self.sizes = len(tokenizer), embedded
         self.size = min(self.sizes)
         markup = (i for i, token in self._added.items() if token.special or _MARKUP.fullmatch(token.content))
@@ -122,23 +129,33 @@ class Vocabulary:
         _, first_ids, first_ends = self.encode([text[: cuts[0]]])[0]
         ids, ends = [first_ids], [first_ends]
         for start, end in pairwise([*cuts, len(text)]):
-            # After a line break, as in `encode_after`, SentencePiece puts no space before the part.
-            part = self.encode(["\n" + text[start:end]])[0]
-            ids.append(part.ids[part.ends > 1])
-            ends.append(part.ends[part.ends > 1] + start - 1)
+            part = self._encode_continuation(text[start:end])
+            ids.append(part.ids)
+            ends.append(part.ends + start)
         return Encoded(text, np.concatenate(ids), np.concatenate(ends))
 
     def encode_after(self, prompt: str, answer: str) -> list[int]:
-        """The tokens of `answer` where it continues `prompt`, whose own tokens stay as they are.
+        """The tokens of `answer` where it continues `prompt`, whose own tokens stay as they are."""
+        before, whole = (side.ids.tolist() for side in self.encode([prompt, prompt + answer]))
+        if whole[: len(before)] == before:
+            return whole[len(before) :]
+        # The two merge into one token, as "walk" and "s" do.
+        return self._encode_continuation(answer).ids.tolist()
 
-        Where the two would merge, as "walk" and "s" do, a line break stands in for the prompt. Encoding the answer
-        alone would make SentencePiece put a space before it.
+    def _encode_continuation(self, text: str) -> Encoded:
+        """A text that starts a new token but no new word.
+
+        Alone, SentencePiece would put a space before it. So it is encoded after a stand-in character: the first one
+        that neither merges with it nor, as a line break does under T5, turns into a space.
         """
-        for context in (prompt, "\n"):
-            before, whole = (side.ids.tolist() for side in self.encode([context, context + answer]))
-            if whole[: len(before)] == before:
-                return whole[len(before) :]
-        return self.encode([answer])[0].ids.tolist()
+        for stand_in in _STAND_INS:
+            alone, whole = self.encode([stand_in, stand_in + text])
+            count = len(alone.ids)
+            kept_apart = np.array_equal(whole.ids[:count], alone.ids) and (whole.ends[:count] <= len(stand_in)).all()
+            gained_space = self.label(whole.ids[count:].tolist()).startswith(" ") and not text[:1].isspace()
+            if kept_apart and not gained_space:
+                return Encoded(text, whole.ids[count:], whole.ends[count:] - len(stand_in))
+        raise InputError(f"This tokenizer cannot continue a word with {text!r}: give token ids in place of the text.")
 
     def chat_prompt(self, message: str, system: str | None) -> str:
         """The chat template around a user's message, up to where the model's reply begins."""
@@ -148,10 +165,13 @@ class Vocabulary:
                 "chat=True needs a chat template, and this model's tokenizer has none: "
                 "use an instruction-tuned model, or a plain template without chat."
             )
+        template = _with_fixed_date(tokenizer.get_chat_template())
         turns = [("system", system), ("user", message)]
         messages = [{"role": role, "content": content} for role, content in turns if content is not None]
         try:
-            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            return tokenizer.apply_chat_template(
+                messages, chat_template=template, tokenize=False, add_generation_prompt=True
+            )
         except TemplateError as error:
             remedy = "correct the template" if system is None else "move the system prompt into template="
             raise InputError(f"The model's chat template refuses this chat ({str(error)[:200]!r}): {remedy}.") from None
@@ -208,9 +228,10 @@ class Vocabulary:
 
     def token_bytes(self, token: int) -> bytes:
         name = self._names[token] if token < self.size else ""
-        if token in self._added:
+        # Added tokens are stored as plain text, except that SentencePiece's, such as Gemma's runs of spaces, use its ▁.
+        if token in self._added and (self._byte_level or token in self.special):
             return name.encode()
-        if isinstance(self._backend.decoder, ByteLevel):
+        if self._byte_level:
             return name.translate(_BYTE_OF).encode("latin-1")
         if len(name) == 6 and name.startswith("<0x"):
             return bytes.fromhex(name[3:5])
@@ -227,6 +248,20 @@ class Vocabulary:
         """A sequence's text, cut at its tokens. A character that is split goes whole to the token that ends it."""
         decoder = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")
         return [decoder.decode(self.token_bytes(token), final=n == len(ids)) for n, token in enumerate(ids, 1)]
+
+
+def _with_fixed_date(template: str) -> str:
+    """A chat template with `CHAT_DATE` written out wherever it asks for today's.
+
+    Hugging Face hands a template only plain data, so the function that it calls cannot be replaced.
+    """
+    template = _TODAY.sub(lambda call: call["quote"] + CHAT_DATE.strftime(call["format"]) + call["quote"], template)
+    if "strftime_now(" in template:
+        raise InputError(
+            "The model's chat template prints today's date in a way that cannot be fixed, so its prompts would change "
+            "from day to day: write the chat out in template=, and leave chat=False."
+        )
+    return template
 
 
 def _ends(text: str, offsets: Sequence[tuple[int, int]]) -> Int[np.ndarray, " pos"]:

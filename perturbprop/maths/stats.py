@@ -14,6 +14,8 @@ Interval = tuple[np.ndarray, np.ndarray]
 FEWEST_FOR_CORRELATION = 4
 # The jackknife leaves out at most this many groups of passages in turn, which bounds its time and memory.
 JACKKNIFE_GROUPS = 100
+# A spread under this share of the mean is what rounding makes of equal values, in a sum of squares.
+_ROUNDING = 1e-7
 
 
 @contextmanager
@@ -25,8 +27,15 @@ def quiet() -> Iterator[None]:
 
 
 def _t_parts(values: Float[np.ndarray, "n cell"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each column's mean, its standard error and the degrees of freedom."""
     n = (~np.isnan(values)).sum(0)
-    return np.nanmean(values, 0), np.nanstd(values, 0, ddof=1) / np.sqrt(n), n - 1
+    mean = np.nanmean(values, 0)
+    return mean, _standard_error(mean, np.nanstd(values, 0, ddof=1), n), n - 1
+
+
+def _standard_error(mean: np.ndarray, deviation: np.ndarray, n: np.ndarray) -> np.ndarray:
+    """Missing where all values are equal: a sample without any spread says nothing of how far its mean may be off."""
+    return np.where(deviation > _ROUNDING * np.abs(mean), deviation / np.sqrt(n), np.nan)
 
 
 def mean_interval(values: Float[np.ndarray, "n cell"]) -> Interval:
@@ -74,7 +83,8 @@ class Moments:
         """As `t_test` of the tops."""
         with quiet():
             squares = np.maximum(0, self.top_top - self.top**2 / self.n)
-            return _two_sided(self.top / self.n, np.sqrt(squares / (self.n * (self.n - 1))), self.n - 1)
+            mean = self.top / self.n
+            return _two_sided(mean, _standard_error(mean, np.sqrt(squares / (self.n - 1)), self.n), self.n - 1)
 
 
 def ratio_interval(top: Float[np.ndarray, "n cell"], bottom: Float[np.ndarray, "n cell"]) -> Interval:

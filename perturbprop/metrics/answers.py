@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from perturbprop.engine.base import Engine
+from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.batch import Row
 from perturbprop.engine.readout import Prediction
-from perturbprop.errors import InputError, as_list
+from perturbprop.errors import InputError
 from perturbprop.inputs.pair import Pair
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.metrics.record import Metric, Scores, Subject, Term, last
@@ -29,7 +31,7 @@ class LogitDiff:
     If either is several tokens, it is the difference of their summed log-probabilities.
 
     Args:
-        correct: One answer for each sample, or one for all. An answer is a token id, or the text after the prompt.
+        correct: One answer for each pair, in their order, or one for all: a token id, or the text after the prompt.
         incorrect: Likewise.
 
     Example:
@@ -40,12 +42,9 @@ class LogitDiff:
     incorrect: Any
 
     def metric(self, pairs: Pairs) -> Metric:
-        samples, columns = pairs.samples, []
-        for answers in map(as_list, (self.correct, self.incorrect)):
-            if len(answers) not in (1, len(samples)):
-                raise InputError(f"LogitDiff has {len(answers)} answers for {len(samples)} samples: give one each.")
-            columns.append(dict(zip(samples, answers * (len(samples) // len(answers)), strict=True)))
-        terms = {pair.sample: _difference(pair, *(column[pair.sample] for column in columns)) for pair in pairs}
+        correct = pairs.by_sample("LogitDiff's correct=", self.correct)
+        incorrect = pairs.by_sample("LogitDiff's incorrect=", self.incorrect)
+        terms = {pair.sample: _difference(pair, correct[pair.sample], incorrect[pair.sample]) for pair in pairs}
         return Metric("logit_diff", "Logit difference (logits)", terms=lambda pair, _: terms[pair.sample])
 
 
@@ -54,17 +53,26 @@ def answer_logprob_terms(pair: Pair, engine: Engine) -> list[Term]:
 
 
 def own_logit_diff_terms(pair: Pair, engine: Engine) -> list[Term]:
-    """From the pair's own answers. With choices, the wrong one is the perturbed run's likeliest wrong choice."""
-    if pair.incorrect is not None:
-        return _difference(pair, pair.correct, pair.incorrect)
-    wrong = [choice for choice in pair.choices if choice != pair.correct]
+    """From the pair's own answers. With choices, the rival is the wrong one that both runs together find likeliest.
+
+    A rival that was chosen on one side alone would be stronger there by that very choice, and so would open a gap
+    between the sides where there is none.
+    """
+    wrong = pair.wrong_answers
     if not wrong:
         raise InputError(f"Pair {pair.sample} has no wrong answer for 'logit_diff': use 'answer_logprob'.")
-    answers, prompt = [torch.tensor(_ids(pair, choice)) for choice in wrong], pair.perturbed_tokens
+    if len(wrong) == 1:
+        return _difference(pair, pair.correct, wrong[0])
+    answers = [torch.tensor(_ids(pair, choice)) for choice in wrong]
+    clean, perturbed = (_surprisals(engine, prompt, answers) for prompt in pair.tokens)
+    return _difference(pair, pair.correct, wrong[int((clean + perturbed).argmin())])
+
+
+def _surprisals(engine: Engine, prompt: Tokens, answers: Sequence[Tokens]) -> Float[Tensor, " answer"]:
+    """Each answer's summed surprisal after the prompt."""
     rows = [Row(torch.cat([prompt, ids[:-1]]), read=len(prompt) - 1 + np.arange(len(ids))) for ids in answers]
     outputs = zip(engine.read(rows), answers, strict=True)
-    surprisals = torch.stack([engine.readout.predict(output).surprisal(ids).sum() for output, ids in outputs])
-    return _difference(pair, pair.correct, wrong[int(surprisals.argmin())])
+    return torch.stack([engine.readout.predict(output).surprisal(ids).sum() for output, ids in outputs])
 
 
 def _ids(pair: Pair, answer: Any) -> list[int]:

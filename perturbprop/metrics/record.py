@@ -12,6 +12,7 @@ from torch import Tensor
 from perturbprop.engine.base import Engine
 from perturbprop.engine.readout import Prediction
 from perturbprop.inputs.pair import Pair
+from perturbprop.maths.ranges import ANY, Range
 
 Scores = Float[Tensor, "*row"]
 NOTHING_COMPARED = "no aligned position to compare"
@@ -60,6 +61,7 @@ class Metric:
     of_continuations: Callable[[Pair, list[int], list[int], Set[int]], float] | None = None
     terms: Callable[[Pair, Engine], Sequence[Term]] | None = None
     check: Callable[[Subject], None] | None = None  # refuses what only the clean run shows to be a mistake
+    range: Range = ANY  # of its value on one run
     version: int = 1  # raise it when the numbers change meaning, and studies compute them again
 
     # Its columns in `compare`: the perturbed run's value, its change from the clean run's, or both and the change.

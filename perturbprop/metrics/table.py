@@ -11,6 +11,7 @@ from torch import Tensor
 from perturbprop.engine.readout import Prediction
 from perturbprop.inputs.pair import Pair
 from perturbprop.maths.metrics import text_distance
+from perturbprop.maths.ranges import FRACTION, NEGATIVE, POSITIVE, SHARE
 from perturbprop.metrics.answers import answer_logprob_terms, own_logit_diff_terms
 from perturbprop.metrics.record import Metric, Scores, Subject
 
@@ -67,12 +68,23 @@ def _generation_divergence(pair: Pair, clean: list[int], other: list[int], stops
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("nll", "NLL (nats per token)", _nll, _all_but_last, behavior="sides", by_index=True, averaged=True),
+        Metric(
+            "nll",
+            "NLL (nats per token)",
+            _nll,
+            _all_but_last,
+            range=POSITIVE,
+            behavior="sides",
+            by_index=True,
+            averaged=True,
+        ),
         Metric(
             "bits_per_byte",
             "Code length (bits per byte)",
             _bits_per_byte,
             _all_but_last,
+            range=POSITIVE,
+            version=2,
             behavior="sides",
             patchable=False,
         ),
@@ -81,22 +93,54 @@ METRICS = {
             "Untouched NLL (nats)",
             _untouched_nll,
             _before_untouched,
+            range=POSITIVE,
             behavior="delta",
             patchable=False,
         ),
-        Metric("divergence", "Divergence (0 to 1)", _divergence, behavior="value", gradient="nowhere", argmax=True),
+        Metric(
+            "divergence",
+            "Divergence (0 to 1)",
+            _divergence,
+            range=FRACTION,
+            behavior="value",
+            gradient="nowhere",
+            argmax=True,
+        ),
         Metric(
             "generation_divergence",
             "Generation divergence (0 to 1)",
             of_continuations=_generation_divergence,
+            range=SHARE,  # two continuations are the same, or part ways and then have little in common
             behavior="value",
             gradient="nowhere",
             reads_end=True,
         ),
-        Metric("kl", "KL from clean (nats)", _kl, behavior="value", gradient="not at the clean run", averaged=True),
-        Metric("clean_nll", "NLL of the clean text (nats per token)", _clean_nll, _before_clean_tokens, averaged=True),
-        Metric("answer_logprob", "Answer's log-probability (nats)", terms=answer_logprob_terms, answers=True),
-        Metric("logit_diff", "Logit difference (logits)", terms=own_logit_diff_terms, answers=True),
+        Metric(
+            "kl",
+            "KL from clean (nats)",
+            _kl,
+            range=POSITIVE,
+            behavior="value",
+            gradient="not at the clean run",
+            averaged=True,
+        ),
+        Metric(
+            "clean_nll",
+            "NLL of the clean text (nats per token)",
+            _clean_nll,
+            _before_clean_tokens,
+            range=POSITIVE,
+            averaged=True,
+        ),
+        Metric(
+            "answer_logprob",
+            "Answer's log-probability (nats)",
+            terms=answer_logprob_terms,
+            range=NEGATIVE,
+            version=2,
+            answers=True,
+        ),
+        Metric("logit_diff", "Logit difference (logits)", terms=own_logit_diff_terms, version=2, answers=True),
     )
 }
 PATCHING_METRICS = {name: metric for name, metric in METRICS.items() if metric.patchable}

@@ -1,5 +1,6 @@
 """The explorer's heatmap of heads, as plain HTML: it needs no script, and so also serves a saved notebook."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,8 @@ from perturbprop.engine.model import Model
 from perturbprop.errors import InputError
 from perturbprop.inputs.display import as_html
 from perturbprop.results.comparison import Attention, Comparison
-from perturbprop.results.figures import style
-from perturbprop.results.figures.heatmaps import MISSING, as_matrix, head_rows, hover_text
+from perturbprop.results.figures import effects, style
+from perturbprop.results.figures.heatmaps import MISSING, as_matrix, head_rows, hover_text, largest_size
 from perturbprop.results.heads import HeadScores, check_model
 from perturbprop.results.patching import Patching
 from perturbprop.results.table import Result
@@ -36,15 +37,24 @@ def head_panels(name: str, values: Any, model: Model) -> Panels:
     if rows.empty or by_place or rows["head"].isna().any() or rows.get("component", pd.Series()).isin(["k", "v"]).any():
         raise InputError(f"The measure {name!r} is not one value a head: give head scores, attention, or a head sweep.")
     check_model(rows, model.name, model.n_layers, model.n_heads, f"The measure {name!r}")
-    value = next(key for key in ("mean", "change", "recovery", "effect") if key in rows and rows[key].notna().any())
-    rows = style.with_interval(rows, value).assign(value=rows[value])
-    return style.facets(rows, ["perturbation", "rate", "metric", "component"])[1]
+    keys = ["perturbation", "rate", "metric", "component"]
+    if not isinstance(values, Patching):
+        return style.facets(rows.assign(value=rows["mean"]), keys)[1]
+    rows = effects.to_draw(rows, values.usual_value, "", values.direction)
+    return effects.starred(style.facets(rows.assign(value=rows["drawn"]), keys)[1])
 
 
 def overview_html(panels: Panels, model: Model) -> str:
-    """One grid of buttons for each panel, on one colour scale."""
-    values = np.concatenate([rows["value"].to_numpy(float) for rows in panels.values()])
-    signed, limit = bool((values < 0).any()), float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1
+    """One grid of buttons for each panel. A sweep without a recovery shows its effect, on a colour scale of its own."""
+    by_scale: dict[str, dict[str, pd.DataFrame]] = defaultdict(dict)
+    for title, rows in panels.items():
+        by_scale[rows["scale"].iloc[0] if "scale" in rows else ""][title] = rows
+    return "".join(_on_one_scale(own, model, scale.replace("<br>", ", ")) for scale, own in by_scale.items())
+
+
+def _on_one_scale(panels: Panels, model: Model, scale: str) -> str:
+    signed = any((rows["value"] < 0).any() for rows in panels.values())
+    limit = largest_size(rows["value"] for rows in panels.values())
     colours = sample_colorscale(style.SIGNED_SCALE if signed else style.POSITIVE_SCALE, 101)
     low, grids = -limit if signed else 0, []
     for title, rows in panels.items():
@@ -62,5 +72,7 @@ def overview_html(panels: Panels, model: Model) -> str:
         columns = f"grid-template-columns:repeat({model.n_heads + 1},minmax(0,24px))"
         grids.append(f'<div><b>{title}</b><div class="pp-grid" style="{columns}">{"".join(cells)}</div></div>')
     bar = f'<span class="pp-bar" style="background:linear-gradient(90deg,{",".join(colours[::10])})"></span>'
-    key = f'<div class="pp-note">Layers down, heads across. {low:.2g} {bar} {limit:.2g}. Grey is missing.</div>'
-    return f'<div class="pp-panels">{"".join(grids)}</div>{key}'
+    key = f"Layers down, heads across. {low:.2g} {bar} {limit:.2g}. Grey is missing."
+    if scale:
+        key = " ".join([key, *effects.notes(panels), f"{scale}."])
+    return f'<div class="pp-panels">{"".join(grids)}</div><div class="pp-note">{key}</div>'

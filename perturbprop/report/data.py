@@ -33,7 +33,7 @@ def examples(study: StudyTables) -> list[Examples]:
     rows = study.frames[table]
     damage = rows["logprob_perturbed"] - rows["logprob_clean"] if table == "answers" else rows[column]
     pairs = study.frames["pairs"][_PAIR].reset_index().merge(rows[_PAIR].assign(damage=damage), how="left")
-    keys = [*varying(pairs, ["model"]), "perturbation", "rate"]
+    keys = [*varying(pairs, ["model"]), "perturbation", "rate", "edits"]
     conditions, found = list(split(pairs, keys)), []
     most = max(1, min(MOST_OF_ONE, MOST_PAIRS // len(conditions)))
     for labels, own in conditions:
@@ -71,8 +71,6 @@ def warnings(study: StudyTables) -> Iterator[str]:
 
 
 def notes(study: StudyTables) -> Iterator[str]:
-    if (edits := study.manifest["settings"].get("edits")) is not None:
-        yield f"Conditions without a rate make exactly {edits} edit(s) in each text."
     if study.has("pairs") and (seeds := study.frames["pairs"]["seed"].nunique()) > 1:
         yield f"There are {seeds} seeds. Each passage's seeds are averaged first, so intervals are over passages."
     for name in filter(study.has, ("behavior", "geometry", "dimension", "attention", "patching")):

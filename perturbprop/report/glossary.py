@@ -16,7 +16,7 @@ _TERMS = {
         r"(?i)\brates?\b|[a-z] \d+%(?! interval)",
         "The share of letters, words or tokens edited, as in typo 30%.",
     ),
-    "Condition": (r"condition", "One perturbation at one rate."),
+    "Condition": (r"condition", "One perturbation at one rate, or with one number of edits in each text."),
     "Pair": (r"\bpairs?\b", "A clean text and its perturbed form."),
     "95% interval": (r"interval", "The values that the sample leaves plausible, for each number taken on its own."),
     "Clear": (

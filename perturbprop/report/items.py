@@ -1,7 +1,8 @@
 """A figure or a table of the report, with its caption."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from markupsafe import Markup
@@ -18,9 +19,12 @@ _HEADINGS = {
     "sample": "Passage",
     "spearman": "Spearman's correlation",
     "exact_recovery": "Recovery, patched exactly",
+    "exact_score": "Score, patched exactly",
     "random": "Random edges",
     "size": "Edges kept",
     "edges": "After pruning",
+    "first_edits": "First's edits",
+    "second_edits": "Second's edits",
     "against": "Measures against",
     "of": "Of measures",
     "verdict": "More disruptive",
@@ -42,7 +46,8 @@ class Item(NamedTuple):
 
 def figure_item(caption: str, figure: Figure) -> Item:
     layout = figure.layout
-    titles = [part.title.text for part in (layout, layout.coloraxis.colorbar, *figure.select_yaxes())]
+    bars = [axis.colorbar for axis in _colour_axes(figure)]
+    titles = [part.title.text for part in (layout, *bars, *figure.select_yaxes())]
     names = [name for axis in (*figure.select_xaxes(), *figure.select_yaxes()) for name in axis.ticktext or ()]
     names += [note.text for note in layout.annotations] + [trace.name for trace in figure.data]
     words = " ".join(filter(None, [caption, *titles, *names]))
@@ -50,12 +55,21 @@ def figure_item(caption: str, figure: Figure) -> Item:
 
 
 def on_one_scale(figures: Sequence[Figure]) -> Sequence[Figure]:
-    """Heatmaps of several models, so that one colour means one value in all."""
-    axes = [figure.layout.coloraxis for figure in figures if figure.layout.coloraxis.cmax is not None]
-    limit = max((axis.cmax for axis in axes), default=0)
-    for axis in axes:
-        axis.update(cmax=limit, cmin=-limit if axis.cmin else 0)
+    """Heatmaps of several models, so that one colour means one value in all scales of one quantity."""
+    by_quantity = defaultdict(list)
+    for figure in figures:
+        for axis in _colour_axes(figure):
+            by_quantity[axis.colorbar.title.text].append(axis)
+    for axes in by_quantity.values():
+        limit = max(axis.cmax for axis in axes)
+        for axis in axes:
+            axis.update(cmax=limit, cmin=-limit if axis.cmin else 0)
     return figures
+
+
+def _colour_axes(figure: Figure) -> list[Any]:
+    axes = [figure.layout[name] for name in figure.layout if name.startswith("coloraxis")]
+    return [axis for axis in axes if axis.cmax is not None]
 
 
 def table_item(caption: str, frame: pd.DataFrame, most: int = 12) -> Item:
@@ -67,7 +81,8 @@ def table_item(caption: str, frame: pd.DataFrame, most: int = 12) -> Item:
             continue
         if name.endswith("_low"):
             ends = zip(values, frame[name.replace("_low", "_high")], strict=True)
-            shown["95% interval"] = ["" if pd.isna(low) else f"{low:.3g} to {high:.3g}" for low, high in ends]
+            heading = "95% interval" if "95% interval" not in shown else f"That of the {name.removesuffix('_low')}"
+            shown[heading] = ["" if pd.isna(low) else f"{low:.3g} to {high:.3g}" for low, high in ends]
             continue
         heading = _HEADINGS.get(name) or name.replace("_", " ").capitalize()
         if name.endswith("rate"):

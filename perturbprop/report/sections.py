@@ -102,6 +102,10 @@ def _attention(study: StudyTables) -> Iterator[Item]:
         yield from _per_model(caption, study.head_relation, at_middle_rate=True)
 
 
+def _if_broken(study: StudyTables, analysis: str) -> str:
+    return " Only broken questions count." if study.manifest["settings"][analysis].get("broken") else ""
+
+
 def _patching(study: StudyTables) -> Iterator[Item]:
     if not study.has("patching"):
         return
@@ -109,8 +113,8 @@ def _patching(study: StudyTables) -> Iterator[Item]:
     if study.patching.info.get("ablation"):
         caption = "How far one ablation moves the metric, in the metric's own units."
     elif study.patching.summary()["recovery"].isna().all():
-        caption = "Each patch's effect. The gap between the clean and the perturbed run is too small to divide by."
-    yield from _per_model(caption, study.patching)
+        caption = "Each patch's effect. The gap between the clean and the perturbed run cannot be divided by."
+    yield from _per_model(caption + _if_broken(study, "patching"), study.patching)
     yield table_item("The 100 largest effects, or all if there are fewer.", study.patching.highlights().head(100), 10)
     if "screened" in study.frames["patching"]:
         yield table_item("How the screening estimates compare with exact patching.", study.patching.agreement())
@@ -124,8 +128,10 @@ def _circuits(study: StudyTables) -> Iterator[Item]:
     for number, labels in enumerate(found[:MOST_CIRCUITS], start=1):
         circuit, which = study.circuit.select(**labels), f" Circuit {number} of {len(found)}." * (len(found) > 1)
         figure = circuit.plot(scores=study.head_scores if labels["model"] in scored else None)
-        yield figure_item(f"The strongest edges, from the input at the bottom to the logits at the top.{which}", figure)
-        yield table_item("The same edges, by recovery.", circuit.highlights().drop(columns="score").head(40), 5)
+        caption = f"The strongest edges, from the input at the bottom to the logits at the top.{which}"
+        yield figure_item(caption + _if_broken(study, "circuit"), figure)
+        edges = circuit.highlights().head(40)
+        yield table_item("The same edges.", edges.drop(columns="score") if "recovery" in edges else edges, 5)
     figure = study.faithfulness.plot()
     yield figure_item(f"What the best edges keep on their own, beside random edges.{_intervals(figure)}", figure)
 

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from plotly.graph_objects import Figure
 
 from perturbprop.errors import InputError, check_choice, check_count
 from perturbprop.inputs.alignment import diff
 from perturbprop.inputs.display import SIDE_COLOURS, as_html, visible
-from perturbprop.maths import paired, stats
+from perturbprop.results.amounts import as_asked
 from perturbprop.results.figures import tasks
 from perturbprop.results.figures.style import name_of, varying
+from perturbprop.results.ranges import range_of
 from perturbprop.results.table import CONDITION, Table, describe, split, stacked
 
 # Each metric of the summary, with the columns that it averages, less their `_clean` and `_perturbed`.
@@ -33,7 +35,7 @@ class Examples:
         for name, row in zip(self.names, self.rows.itertuples(), strict=True):
             lines += [
                 "",
-                f"Sample {row.sample} {name}".strip() + f": {row.edits} (expected: {row.expected})",
+                f"Sample {row.sample} {name}".strip() + f": {row.edited_words} (expected: {row.expected})",
                 f"  clean      {row.question_clean}  ⇒  {row.answer_clean}",
                 f"  perturbed  {row.question_perturbed}  ⇒  {row.answer_perturbed}",
             ]
@@ -45,7 +47,7 @@ class Examples:
         for name, row in zip(self.names, self.rows.itertuples(), strict=True):
             sides = _marked_html(row.question_clean, row.question_perturbed)
             question = "".join(f'<div style="min-width:22em;margin:.2em 0">{side}</div>' for side in sides)
-            rest = (row.edits, row.expected, row.answer_clean, row.answer_perturbed)
+            rest = (row.edited_words, row.expected, row.answer_clean, row.answer_perturbed)
             body.append(_html_row("td", [as_html(f"{row.sample} {name}"), question, *map(as_html, rest)]))
         head = _html_row("th", [*titles, "Perturbed answer"])
         table = f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>" if body else ""
@@ -81,7 +83,7 @@ class Answers(Table):
         return self._samples("fixed")
 
     def _samples(self, outcome: str) -> list[int]:
-        if keys := varying(self.frame, [*CONDITION, "seed"]):
+        if keys := varying(as_asked(self.frame), [*CONDITION, "seed"]):
             choice = ", ".join(f"{key}=..." for key in keys)
             raise InputError(f"Each condition has its own {outcome} questions: choose one with .select({choice}).")
         return _having(self.frame, outcome)["sample"].tolist()
@@ -92,14 +94,14 @@ class Answers(Table):
         check_choice("outcome", outcome, ("broken", "fixed"))
         rows = _having(self.frame, outcome)
         moved = (rows["logprob_perturbed"] - rows["logprob_clean"]).abs()
-        keys = varying(self.frame, [*CONDITION, "seed"])
+        keys = varying(as_asked(self.frame), [*CONDITION, "seed"])
         return Examples(rows.loc[moved.nlargest(n).index], len(rows), outcome, keys)
 
     def summary(self) -> pd.DataFrame:
         """For each condition, each `metric`'s mean on both sides and its change, with 95% intervals.
 
         The metrics are `accuracy`, with choices `accuracy_normalized`, the correct answer's `logprob`, and for written
-        answers the share that was `cut_off`. A change in accuracy has McNemar's p-value, and counts the `broken` and
+        answers the share that was `cut_off`. A change in accuracy has an exact p-value, and counts the `broken` and
         the `fixed` questions. Kinds count their rates in different units, so compare them by `added_tokens` too.
         """
         found = [
@@ -112,7 +114,7 @@ class Answers(Table):
         return stacked([pd.DataFrame(found)]).astype(counts)
 
     def plot(self, metric: str = "accuracy") -> Figure:
-        """`accuracy`, `accuracy_normalized` or `logprob` against the rate, from the clean value at 0."""
+        """`accuracy`, `accuracy_normalized` or `logprob` against the rate or the edits, from the clean value at 0."""
         summary = self.summary()
         present = [name.removesuffix("_delta") for name in summary["metric"].unique() if name.endswith("_delta")]
         check_choice("metric", metric, present)
@@ -133,32 +135,20 @@ def _summarized(rows: pd.DataFrame, metric: str, column: str) -> Iterator[dict[s
     if columns[0] not in rows or rows[columns[0]].isna().all():
         return
     values = rows.set_index("sample")[columns].astype(float).dropna()
-    # Under several seeds a question is one observation, their mean. That is no longer 0 or 1, so no exact test fits.
+    # Under several seeds a question is one observation: their mean.
     clean, perturbed = values.groupby("sample").mean().to_numpy().T
-    share, repeated, n = metric in _SHARES, values.index.has_duplicates, len(clean)
-    for side, own in (("clean", clean), ("perturbed", perturbed)):
-        row = _student(own)
-        if share:
-            exact = side == "clean" or not repeated
-            ends = (
-                stats.share_interval(np.array(own.sum()), n)
-                if exact
-                else np.clip([row["ci_low"], row["ci_high"]], 0, 1)
-            )
-            row["ci_low"], row["ci_high"] = map(float, ends)
-        yield {"metric": f"{metric}_{side}", **row}
+    yield _described(f"{metric}_clean", clean)
+    yield _described(f"{metric}_perturbed", perturbed)
     if metric == "cut_off":
         return
-    row = _student(perturbed - clean) | {"p_value": stats.t_test((perturbed - clean)[:, None])[0]}
-    if share:
+    row = _described(f"{metric}_delta", perturbed - clean)
+    row["p_value"] = range_of(row["metric"]).p_values((perturbed - clean)[:, None])[0]
+    if metric in _SHARES:
         changes = values[columns[1]] - values[columns[0]]
-        broken, fixed = int((changes < 0).sum()), int((changes > 0).sum())
-        row |= {"broken": broken, "fixed": fixed}
-        if not repeated:
-            row["ci_low"], row["ci_high"] = paired.change_interval(fixed, broken, n)
-            row["p_value"] = paired.mcnemar(fixed, broken)
-    yield {"metric": f"{metric}_delta", **row}
+        row |= {"broken": int((changes < 0).sum()), "fixed": int((changes > 0).sum())}
+    yield row
 
 
-def _student(values: np.ndarray) -> dict[str, Any]:
-    return {name: found[0] for name, found in describe(values[:, None]).items() if name != "median"}
+def _described(metric: str, values: Float[np.ndarray, " question"]) -> dict[str, Any]:
+    found = describe(values[:, None], range_of(metric))
+    return {"metric": metric} | {name: column[0] for name, column in found.items() if name != "median"}

@@ -8,6 +8,7 @@ from perturbprop.errors import InputError
 from perturbprop.results.comparison import Comparison
 from perturbprop.results.conclusions import ATTACK, CONTROL
 from perturbprop.results.figures import curves
+from perturbprop.results.ranges import range_of
 from perturbprop.results.table import CONDITION, Table, describe, split, spread, stacked
 
 METRICS = ["nll_delta", "divergence", "cka_drop", "dimension_shift"]
@@ -37,7 +38,8 @@ class AttackComparison(Table):
             sides = {
                 f"{side}_{how}": rows[side].agg(how) for how in ("mean", "median") for side in ("attack", "control")
             }
-            found = describe(rows[["difference"]].to_numpy())
+            differences, within = rows[["difference"]].to_numpy(), range_of(labels["metric"]).of_differences
+            found = describe(differences, within) | {"p_value": within.p_values(differences)}
             parts.append(pd.DataFrame({**labels, **found, **sides, "attack_wins": found["ci_low"] > 0}))
         summary = stacked(parts)
         wins = summary.groupby(["model", "rate"], dropna=False)["attack_wins"].transform("sum")
@@ -62,7 +64,9 @@ class ShortlistAblation(Table):
             gain = describe(np.diff(nll, prepend=np.nan) / np.diff(cells["candidates"], prepend=np.nan))
             gains = {"gain_per_candidate": gain["mean"], "gain_low": gain["ci_low"], "gain_high": gain["ci_high"]}
             others = rows.groupby("candidates")[["untouched_nll_delta", "evaluated", "seconds"]].mean()
-            parts.append(cells.assign(**labels, **describe(nll), **gains).join(others, on="candidates"))
+            parts.append(
+                cells.assign(**labels, **describe(nll, range_of("nll")), **gains).join(others, on="candidates")
+            )
         return stacked(parts)
 
     def plot(self) -> Figure:

@@ -9,16 +9,21 @@ from plotly.graph_objects import Figure
 
 from perturbprop.errors import InputError, check_choice, check_count
 from perturbprop.maths import stats
+from perturbprop.maths.ranges import ANY, Range
 from perturbprop.results.figures import circuits
 from perturbprop.results.heads import HeadScores
-from perturbprop.results.patching import UNBOUNDED, Ratios, undividable
+from perturbprop.results.recovery import UNBOUNDED, Ratios, undividable
 from perturbprop.results.table import Table, split, stacked
 
 
-def recoveries(moments: stats.Moments, gaps: Float[np.ndarray, " pair"], noise: float) -> pd.DataFrame:
+def recoveries(
+    moments: stats.Moments, gaps: Float[np.ndarray, " pair"], noise: float, within: Range = ANY
+) -> pd.DataFrame:
     """The columns of a circuit. `score` is in the metric's units, and positive for what opens the gap."""
-    reason, (low, high), p_values = undividable(gaps, noise), moments.interval(), moments.p_value()
-    ratios = {"recovery": moments.top / (gaps.sum() or np.nan), "ci_low": low, "ci_high": high}
+    reason, p_values = undividable(gaps[:, None], noise)[0], moments.p_value()
+    recovery = moments.top / (gaps.sum() or np.nan)
+    low, high = within.clipped(moments.interval(), recovery)
+    ratios = {"recovery": recovery, "ci_low": low, "ci_high": high}
     return pd.DataFrame(
         {name: np.nan if reason else values for name, values in ratios.items()}
         | {"score": moments.top / len(gaps) * (-1 if gaps.sum() < 0 else 1), "n": len(gaps), "p_value": p_values}
@@ -27,12 +32,14 @@ def recoveries(moments: stats.Moments, gaps: Float[np.ndarray, " pair"], noise: 
 
 
 class Circuit(Table):
-    """One row per edge, strongest first. `exact_recovery` is there for the edges that were also patched."""
+    """One row per edge, strongest first. Those that were also patched have `exact_recovery` and `exact_score`."""
 
     def summary(self) -> pd.DataFrame:
         return self.frame.copy(deep=False)
 
     def highlights(self) -> pd.DataFrame:
+        if self.frame["recovery"].isna().all():
+            return self.frame.filter(["sender", "receiver", "score", "exact_score", "reason"])
         return self.frame[["sender", "receiver", "recovery", "ci_low", "ci_high", "exact_recovery", "score"]]
 
     def ranked(self, rank: str = "absolute") -> pd.DataFrame:
@@ -73,7 +80,7 @@ class Faithfulness(Table):
                 "value": means["patched"].to_numpy(),
             }
             part = ratios.cells.assign(**labels, **columns, **ratios.columns())
-            parts.append(part.rename(columns={"recovery": "faithfulness"}).drop(columns=["effect", "gap"]))
+            parts.append(part.rename(columns={"recovery": "faithfulness"}))
         return stacked(parts, [*self.condition_keys, "metric", "rank"])
 
     def summary(self) -> pd.DataFrame:
@@ -83,6 +90,7 @@ class Faithfulness(Table):
             columns={"faithfulness": "random"}
         )
         summary = curves[curves["rank"] == self.frame["rank"].iloc[0]].merge(random, on=keys)
+        summary = summary.drop(columns=["effect", "effect_low", "effect_high", "gap"])
         return summary[[*summary.columns.drop(["n", "reason"]), "n", "reason"]]
 
     def _curve(self, rank: str) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 from plotly.graph_objects import Figure
@@ -18,10 +18,10 @@ from perturbprop.results.conclusions import (
     disruption,
 )
 from perturbprop.results.figures import curves, heatmaps, tokens
+from perturbprop.results.ranges import range_of
 from perturbprop.results.table import Measurements, Result, Table, describe, largest_first, spread
 
 FARTHEST = tokens.FARTHEST
-Kind = TypeVar("Kind", bound=Table)
 
 
 class Behavior(Measurements):
@@ -80,7 +80,7 @@ class PropagationMap(Table):
         rows = self.frame[self.frame["distance"] >= 0]
         rows = (self.frame if rows.empty else rows).assign(distance=lambda f: f["distance"].clip(upper=FARTHEST))
         cells, values = spread(rows, ["layer", "distance"], "change", unit="position")
-        return cells.assign(**describe(values))
+        return cells.assign(**describe(values, range_of("change")))
 
     def plot(self) -> Figure:
         return tokens.propagation_map(self.frame, self.summary())
@@ -96,7 +96,7 @@ class Comparison(Result):
     def has(self, name: str) -> bool:
         return name in self.frames and not self.frames[name].empty
 
-    def _table(self, kind: type[Kind], name: str) -> Kind:
+    def _table[Kind: Table](self, kind: type[Kind], name: str) -> Kind:
         if not self.has(name):
             raise InputError(f"There is no {name} table here: run the analysis that makes it.")
         return kind(self.frames[name], self.info)

@@ -1,19 +1,21 @@
 """What the three levels say together: signatures, convergence, and what holds across models."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
 from perturbprop.errors import InputError, check_choice
-from perturbprop.maths.classifier import held_out_hits
 from perturbprop.maths.stats import spearman
 from perturbprop.metrics.table import BEHAVIOR
+from perturbprop.results.amounts import AMOUNT, as_asked
 from perturbprop.results.figures import curves, heatmaps
+from perturbprop.results.ranges import range_of
+from perturbprop.results.separability import separability
 from perturbprop.results.table import (
     CONDITION,
     Table,
@@ -27,10 +29,16 @@ from perturbprop.results.table import (
 )
 
 ATTACK, CONTROL = "hotflip", "hotflip_control"
-GROUP_SIZE = 8
 Level = Literal["behavior", "geometry", "attention"]
 LEVELS = get_args(Level)
 BEHAVIOR_METRICS = [metric.column for metric in BEHAVIOR]
+# Each table that `disruption` reads: its level, the column that counts its observations, and the metrics made from it.
+_TABLES = {
+    "behavior": ("behavior", "sample", BEHAVIOR_METRICS),
+    "geometry": ("geometry", "sample", ["cka_drop"]),
+    "dimension": ("geometry", "group", ["dimension_shift"]),
+    "attention": ("attention", "sample", ["entropy_shift"]),
+}
 UNPAIRED = "texts differ"  # a key of `info`: one sample number means different passages in different conditions
 
 
@@ -76,7 +84,7 @@ class Disruption(Table):
         parts = []
         for labels, rows in split(self.frame, ["model", "level", "metric"]):
             cells, values = spread(rows, self.condition_keys[1:], "value", "unit")
-            parts.append(cells.assign(**labels, **describe(values)))
+            parts.append(cells.assign(**labels, **describe(values, range_of(labels["metric"]))))
         return stacked(parts)
 
     def plot(self) -> Figure:
@@ -84,15 +92,37 @@ class Disruption(Table):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Signatures(Disruption):
-    """Each perturbation's profile over all metrics."""
+class _WithLevels(Disruption):
+    """A conclusion that also reads the levels' own tables, which a selection must narrow too."""
 
     frames: Mapping[str, pd.DataFrame]
 
+    def select(self, **wanted: Any) -> Self:
+        """The rows of some conditions, levels, metrics or passages (`unit`), and the conclusions from those alone."""
+        if "value" in wanted:
+            raise InputError("A conclusion from rows chosen by their value would mislead: filter .to_frame() instead.")
+        selected, frames = super().select(**wanted), {}
+        condition = _only(wanted, *CONDITION, "seed")
+        for name, (level, unit, metrics) in _TABLES.items():
+            chosen = matching(pd.DataFrame({"level": level, "metric": metrics}), _only(wanted, "level", "metric"))
+            if name in self.frames and len(chosen):
+                rows = matching(self.frames[name], condition | ({unit: wanted["unit"]} if "unit" in wanted else {}))
+                frames[name] = rows.drop(columns=list(set(metrics) - set(chosen["metric"])), errors="ignore")
+        return replace(selected, frames=frames)
+
+
+def _only(wanted: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: wanted[key] for key in keys if key in wanted}
+
+
+class Signatures(_WithLevels):
+    """Each perturbation's profile over all metrics."""
+
     def summary(self) -> pd.DataFrame:
-        """`relative` is the mean as a share of the largest among the perturbations at that rate."""
+        """`relative` is the mean as a share of the largest among the perturbations at that rate or number of edits."""
         summary = super().summary()
-        largest = summary["mean"].abs().groupby([summary[k] for k in ("model", "rate", "metric")], dropna=False)
+        asked = as_asked(summary)
+        largest = summary["mean"].abs().groupby([asked[key] for key in ("model", *AMOUNT, "metric")], dropna=False)
         return summary.assign(relative=summary["mean"] / largest.transform("max"))
 
     def plot(self) -> Figure:
@@ -101,39 +131,17 @@ class Signatures(Disruption):
     def separability(self) -> pd.DataFrame:
         """How often a passage's perturbation is recognised, when its group of 8 is held out.
 
-        The features are the behavior metrics, then also CKA and the mean entropy delta of each layer.
-        `gain` is the paired difference between the two. Needs two perturbations and 16 passages.
+        The features are the behavior metrics, then also CKA and the mean entropy delta of each layer. `gain` is the
+        paired difference between the two. `p_value` tests a share against `chance`, and the gain against zero.
+        Needs two perturbations at one rate or number of edits, and 16 passages.
         """
         check_paired(self.info, "Separability")
-        if "behavior" not in self.frames:
-            return pd.DataFrame()
-        index = [*condition_keys(self.frames["behavior"], {}), "sample"]
-        behavior = self.frames["behavior"].dropna(subset="rate").set_index(index).reindex(columns=BEHAVIOR_METRICS)
-        deeper = [
-            self.frames[name].groupby([*index, "layer"])[metric].mean().unstack().add_prefix(metric)
-            for name, metric in (("geometry", "cka"), ("attention", "entropy_delta"))
-            if len(self.frames.get(name, ()))
-        ]
-        features = behavior.join(deeper).reset_index() if deeper else behavior.reset_index()
-        parts = []
-        for labels, rows in split(features[~features["perturbation"].isin([ATTACK, CONTROL])], ["model", "rate"]):
-            classes, folds = pd.factorize(rows["perturbation"])[0], rows["sample"].to_numpy() // GROUP_SIZE % 10
-            if classes.max() < 1 or len(set(folds)) < 2 or rows["sample"].nunique() < 2 * GROUP_SIZE:
-                continue
-            hits = [
-                pd.Series(held_out_hits(x.to_numpy(float), classes, folds)).groupby(rows["sample"].to_numpy()).mean()
-                for x in (rows[BEHAVIOR_METRICS], rows.drop(columns=index))
-            ]
-            accuracy = describe(np.stack([*hits, hits[1] - hits[0]], axis=1))
-            del accuracy["median"]
-            # Each passage is tested on a fit to the others and helps to fit theirs, so any chance likeness between
-            # two passages counts twice. That doubles the variance where there is nothing to learn.
-            half = np.sqrt(2) * (accuracy["ci_high"] - accuracy["mean"])
-            accuracy["ci_low"] = np.maximum(accuracy["mean"] - half, [0, 0, -1])
-            accuracy["ci_high"] = np.minimum(accuracy["mean"] + half, 1)
-            names = ["behavior", "all levels", "gain"]
-            parts.append(pd.DataFrame({**labels, "features": names, **accuracy, "chance": 1 / (classes.max() + 1)}))
-        return stacked(parts)
+        ordinary = {
+            name: rows[~rows["perturbation"].isin([ATTACK, CONTROL])]
+            for name, rows in self.frames.items()
+            if name in _TABLES and len(rows)
+        }
+        return separability(ordinary, BEHAVIOR_METRICS)
 
 
 class Convergence(Disruption):
@@ -152,7 +160,8 @@ class Convergence(Disruption):
                 for which, index in (("first", first), ("second", second))
                 for column in cells
             }
-            found = describe(values[:, first] - values[:, second])
+            differences, within = values[:, first] - values[:, second], range_of(labels["metric"]).of_differences
+            found = describe(differences, within) | {"p_value": within.p_values(differences)}
             verdict = np.select([found["ci_low"] > 0, found["ci_high"] < 0], ["first", "second"], "unclear")
             parts.append(pd.DataFrame({"model": labels["model"], **names, **labels, **found, "verdict": verdict}))
         if not parts:
@@ -190,10 +199,9 @@ class Convergence(Disruption):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class AcrossModels(Disruption):
+class AcrossModels(_WithLevels):
     """Deltas from each model's own baseline, side by side."""
 
-    frames: Mapping[str, pd.DataFrame]
     families: Mapping[str, str]
 
     def by_depth(self) -> pd.DataFrame:
@@ -204,10 +212,14 @@ class AcrossModels(Disruption):
             ("geometry", "cosine", "sample"),
             ("dimension", "id_delta", "group"),
         ):
-            for condition, rows in split(self.frames[name], CONDITION) if len(self.frames.get(name, ())) else ():
+            if name not in self.frames or self.frames[name].empty:
+                continue
+            for condition, rows in split(self.frames[name], self.condition_keys):
                 cells, values = spread(rows, ["layer"], metric, unit)
                 depth = (cells["layer"] + 1) / len(cells)
-                parts.append(cells.assign(**condition, depth=depth, metric=metric, **describe(values)))
+                parts.append(
+                    cells.assign(**condition, depth=depth, metric=metric, **describe(values, range_of(metric)))
+                )
         return stacked(parts)
 
     def consistency(self) -> pd.DataFrame:
@@ -217,7 +229,8 @@ class AcrossModels(Disruption):
         two of different ones. An order holds at 0.8 or more.
         """
         rows = []
-        for labels, own in split(self.frame[~self.frame["perturbation"].isin([ATTACK, CONTROL])], ["rate", "metric"]):
+        ordinary = self.frame[~self.frame["perturbation"].isin([ATTACK, CONTROL])]
+        for labels, own in split(as_asked(ordinary), [*AMOUNT, "metric"]):
             means = own.pivot_table("value", "perturbation", "model").dropna()
             if min(means.shape) < 2:
                 continue

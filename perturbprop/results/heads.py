@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from itertools import chain
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,8 @@ from perturbprop.errors import InputError, check_choice
 from perturbprop.maths import stats
 from perturbprop.results.comparison import Attention, Comparison
 from perturbprop.results.figures import curves, heatmaps
-from perturbprop.results.patching import Patching, Ratios
+from perturbprop.results.patching import Patching
+from perturbprop.results.recovery import Ratios
 from perturbprop.results.table import CONDITION, Table, split, spread, stacked
 
 Score = Literal["previous_token", "duplicate", "induction", "copying"]
@@ -72,6 +74,15 @@ class HeadRelation(Table):
 
     correlations: pd.DataFrame
 
+    def select(self, **wanted: Any) -> Self:
+        """Some conditions or responses. A correlation belongs to all of its heads, so those are chosen earlier."""
+        if others := wanted.keys() & set(self.frame) - {*self.condition_keys, "response"}:
+            raise InputError(
+                f"The correlations were taken over all heads, so they cannot be narrowed by {min(others)}: "
+                "select in the results that you give to relate_heads."
+            )
+        return super().select(**wanted)
+
     def summary(self) -> pd.DataFrame:
         """Spearman correlations over heads, `overall` and `within_layer`, with their intervals.
 
@@ -101,30 +112,39 @@ def relate_heads(scores: HeadScores, *responses: Any) -> HeadRelation:
     if not isinstance(scores, HeadScores) or not responses:
         raise InputError("Pass the result of head_scores, then results of compare or patch.")
     frames, correlations = [], []
-    for labels, heads, values in (found for response in responses for found in _responses(response)):
+    for labels, heads, values, no_response in chain.from_iterable(map(_responses, responses)):
         own = scores.frame[scores.frame["model"] == labels["model"]]
         if own.empty:
             raise InputError(f"There are no head scores for {labels['model']}: compute both on one model.")
         heads = heads.astype(int).merge(own[[*_HEAD, *SCORES]], how="left")
         with stats.quiet():
             frames.append(heads.assign(**labels, value=np.nanmean(values, 0)))
-        correlations.append(_correlations(heads, values).assign(**labels))
+        found = _correlations(heads, values).assign(**labels)
+        correlations.append(found.assign(reason=no_response) if no_response else found)
     if not frames:
         raise InputError("These results have no per-head response: patch with component='head', not by position.")
     first = [*CONDITION, "seed", "response"]
     return HeadRelation(stacked(frames, first), scores.info, stacked(correlations, first))
 
 
-def _responses(result: Any) -> Iterator[tuple[dict[str, Any], pd.DataFrame, Float[np.ndarray, "sample head"]]]:
+class _Response(NamedTuple):
+    labels: dict[str, Any]
+    heads: pd.DataFrame
+    values: Float[np.ndarray, "sample head"]
+    reason: str = ""  # why all values are missing, if they are
+
+
+def _responses(result: Any) -> Iterator[_Response]:
     result = result.attention if isinstance(result, Comparison) else result
     if isinstance(result, Attention):
         for labels, rows in split(result.frame, result.condition_keys):
-            yield {**labels, "response": "entropy_delta"}, *spread(rows, _HEAD, "entropy_delta")
+            yield _Response({**labels, "response": "entropy_delta"}, *spread(rows, _HEAD, "entropy_delta"))
     elif isinstance(result, Patching):
         whole_heads = result.frame[(result.frame["component"] == "head") & result.frame["position"].isna()]
         for labels, rows in split(whole_heads, [*result.condition_keys, "metric"]):
             ratios, metric = Ratios(rows, _HEAD), labels.pop("metric")
-            yield {**labels, "response": f"{metric}_recovery"}, ratios.cells, ratios.effects / ratios.divisor
+            labels["response"] = f"{metric}_recovery"
+            yield _Response(labels, ratios.cells, ratios.effects / ratios.divisor, ratios.whole_reason)
     else:
         raise InputError(f"Cannot relate heads to {type(result).__name__}: pass a result of compare or patch.")
 

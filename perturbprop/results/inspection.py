@@ -1,6 +1,7 @@
 """One head on one pair."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from plotly.graph_objects import Figure
 
 from perturbprop.inputs.display import as_html
 from perturbprop.results.figures import patterns
+from perturbprop.results.ranges import range_of
 from perturbprop.results.table import Table, describe
 
 _ENTROPIES = ["entropy_clean", "entropy_perturbed", "entropy_delta"]
@@ -22,10 +24,20 @@ class HeadInspection(Table):
     scores: pd.DataFrame
     promoted: pd.DataFrame
 
+    def select(self, **wanted: Any) -> Self:
+        """Some of the tokens, with the attention between them."""
+        selected = super().select(**wanted)
+        kept = self.frame["position"].isin(selected.frame["position"]).to_numpy()
+        return replace(selected, patterns=self.patterns[:, kept][:, :, kept])
+
     def summary(self) -> pd.DataFrame:
         """The head's scores with their ranks, and its entropy over the compared tokens."""
-        entropy = describe(self.frame.loc[self.frame["compared"], _ENTROPIES].to_numpy())
-        rows = pd.concat([self.scores, pd.DataFrame({"metric": _ENTROPIES, **entropy})], ignore_index=True)
+        compared = self.frame[self.frame["compared"]]
+        entropies = [
+            pd.DataFrame({"metric": name, **describe(compared[[name]].to_numpy(), range_of(name))})
+            for name in _ENTROPIES
+        ]
+        rows = pd.concat([self.scores, *entropies], ignore_index=True)
         return rows[["metric", "mean", "ci_low", "ci_high", "rank"]].astype({"rank": "Int64"})
 
     def plot(self) -> Figure:

@@ -1,6 +1,5 @@
 """Recovery from patching sweeps, and the causal test."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -10,61 +9,12 @@ from plotly.graph_objects import Figure
 
 from perturbprop.errors import InputError, check_choice
 from perturbprop.maths import stats
-from perturbprop.results.figures import curves, style, sweeps
-from perturbprop.results.table import Table, describe, largest_first, significance, split, spread, stacked
+from perturbprop.results.figures import curves, sweeps
+from perturbprop.results.ranges import effect_range
+from perturbprop.results.recovery import Ratios, effects
+from perturbprop.results.table import Table, largest_first, significance, split, stacked
 
-DIRECTIONS = ("clean_to_perturbed", "perturbed_to_clean")
-UNBOUNDED = "no interval: too few pairs for how much their gaps vary"
 CELL = ["component", "layer", "head", "neuron", "position", "mark"]
-
-
-def effects(rows: pd.DataFrame, column: str = "patched") -> pd.Series:
-    """How far each patch moved the metric from the run that it entered, towards the other run's side of zero."""
-    into_perturbed = rows["direction"] == DIRECTIONS[0]
-    return (rows["perturbed"] - rows[column]).where(into_perturbed, rows[column] - rows["clean"])
-
-
-class Ratios:
-    """One sweep's effects and clean-to-perturbed gaps by sample and cell, and the ratio of their means."""
-
-    def __init__(self, rows: pd.DataFrame, cells: Sequence[str]) -> None:
-        rows = rows.assign(effect=effects(rows), gap=rows["perturbed"] - rows["clean"])
-        self.cells, self.effects = spread(rows, cells, "effect")
-        self.gaps = spread(rows.assign(gap=rows["gap"].where(rows["effect"].notna())), cells, "gap")[1]
-        self.n = (~np.isnan(self.effects)).sum(0)
-        noise = rows["noise"].mean()
-        with stats.quiet():
-            self.effect, self.gap = np.nanmean(self.effects, 0), np.nanmean(self.gaps, 0)
-        gaps = rows.groupby("sample")["gap"].mean().dropna().to_numpy()
-        whole = undividable(gaps, noise)
-        # A cell that only some pairs have is divided by their gap, which must then stand for the sweep's.
-        apart = (self.gap * np.sign(gaps.sum()) <= noise) & (self.n > 0)
-        unscored = rows.groupby(list(cells), dropna=False)["reason"].first() if "reason" in rows else ""
-        self.reason = np.select(
-            [self.n == 0, np.full(len(self.n), bool(whole)), apart],
-            [np.asarray(unscored, str), whole, "the pairs that have this cell lack the others' gap"],
-            "",
-        )
-        self.divisor = np.where(self.reason == "", self.gap, np.nan)
-        self.recovery = self.effect / self.divisor
-
-    def columns(self) -> dict[str, np.ndarray]:
-        low, high = np.where(np.isnan(self.recovery), np.nan, stats.ratio_interval(self.effects, self.gaps))
-        unbounded = ~np.isnan(self.recovery) & np.isnan(low)
-        named = {"recovery": self.recovery, "ci_low": low, "ci_high": high, "effect": self.effect, "gap": self.gap}
-        reason = np.where(unbounded, UNBOUNDED, self.reason)
-        return {**named, "n": self.n, "reason": reason}
-
-
-def undividable(gaps: Float[np.ndarray, " pair"], noise: float) -> str:
-    """Why a sweep's mean gap cannot be divided by, or "" if it can."""
-    if not len(gaps) or abs(gaps.mean()) <= noise:
-        return "the clean-to-perturbed gap is near the engine's error"
-    (low,), (high,) = stats.mean_interval(gaps[:, None])
-    # Gaps of one sign, as the KL's always are, have a mean of that sign however skewed they are.
-    if len(gaps) >= 8 and low <= 0 <= high and gaps.min() < -noise and gaps.max() > noise:
-        return "the clean-to-perturbed gap is not distinguishable from zero"
-    return ""
 
 
 class Patching(Table):
@@ -74,8 +24,17 @@ class Patching(Table):
     def cell_keys(self) -> list[str]:
         return [name for name in CELL if name in self.frame]
 
+    @property
+    def direction(self) -> str:
+        return self.frame["direction"].iloc[0]
+
+    @property
+    def usual_value(self) -> Literal["recovery", "change"]:
+        """The column of the summary that figures show."""
+        return "change" if self.info.get("ablation") else "recovery"
+
     def summary(self) -> pd.DataFrame:
-        """Recovery, a ratio of means, per cell. Where the gap is too small it is missing, and `reason` says why.
+        """Recovery, a ratio of means, per cell. Where the gap is no divisor it is missing, and `reason` says why.
 
         `effect` is its numerator: the change towards the other run's side of zero. So the two differ in sign where the
         perturbed run's value is the lower, as a logit difference's is. An ablation also has `change`, the ablated
@@ -85,16 +44,17 @@ class Patching(Table):
         parts, keys, ablation = [], self.cell_keys, self.info.get("ablation")
         for labels, rows in split(self.frame, [*self.condition_keys, "metric"]):
             ratios = Ratios(rows, keys)
-            columns = ratios.columns() | {"exact": rows.groupby(keys, dropna=False)["exact"].all().to_numpy()}
+            columns = ratios.columns() | {"exact": ratios.exact}
             if "token" in rows:
                 tokens = rows.groupby(keys, dropna=False)["token"]
                 columns["token"] = tokens.first().where(tokens.nunique() == 1).to_numpy()
             if ablation:
-                changes = ratios.effects * (-1 if rows["direction"].iloc[0] == DIRECTIONS[0] else 1)
-                change = describe(changes)
-                named = {"change": change["mean"], "change_low": change["ci_low"], "change_high": change["ci_high"]}
-                columns = {"ablation": ablation, **named, **columns}
-            part = ratios.cells.assign(**labels, **columns, **significance(ratios.effects))
+                sign = -1 if ratios.direction == "clean_to_perturbed" else 1
+                low, high = np.sort([sign * columns["effect_low"], sign * columns["effect_high"]], axis=0)
+                change = {"change": sign * ratios.effect, "change_low": low, "change_high": high}
+                columns = {"ablation": ablation, **change, **columns}
+            tests = significance(ratios.effects, effect_range(ratios.metric, ratios.direction))
+            part = ratios.cells.assign(**labels, **columns, **tests)
             # Marks keep the order that they were given in, which is usually the text's.
             order = {mark: index for index, mark in enumerate(rows["mark"].unique())} if "mark" in keys else {}
             parts.append(part.sort_values(keys, key=lambda x, o=order: x.map(o) if x.name == "mark" else x))
@@ -102,6 +62,8 @@ class Patching(Table):
 
     def highlights(self) -> pd.DataFrame:
         rows = largest_first(self.summary(), "effect")
+        if "ablation" in rows or rows["recovery"].notna().all():
+            rows = rows.drop(columns=["effect_low", "effect_high"])
         if "ablation" in rows:
             rows = rows.drop(columns=["recovery", "ci_low", "ci_high", "effect", "reason"])
         else:
@@ -134,8 +96,9 @@ class Patching(Table):
         """Draw each cell.
 
         Args:
-            value: By default `recovery`; `effect` where no cell has one; and `change` for an ablation. `effect` is
-                recovery times the gap, so the two differ in sign where the perturbed run's value is the lower.
+            value: By default `recovery`, or `change` for an ablation. A sweep that has no recovery shows its `effect`,
+                and says why. That is recovery times the gap, so the two differ in sign where the perturbed run's value
+                is the lower.
             against: A sweep of total effects, to draw these direct ones (`receivers="logits"`) against.
         """
         summary = self.summary()
@@ -146,11 +109,10 @@ class Patching(Table):
                 or (both := summary.merge(against.summary(), on=keys, suffixes=("", "_total"))).empty
             ):
                 raise InputError("against= must be a sweep of the same pairs, cells and metric, without receivers.")
-            return sweeps.direct_against_total(both)
-        usual = "change" if "change" in summary else "recovery" if summary["recovery"].notna().any() else "effect"
-        value = usual if value is None else value  # type: ignore[assignment]
+            return sweeps.direct_against_total(both, self.direction)
+        value = self.usual_value if value is None else value
         check_choice("value", value, [name for name in ("recovery", "effect", "change") if name in summary])
-        return sweeps.of_sweep(style.with_interval(summary, str(value)), str(value), self.info)
+        return sweeps.of_sweep(summary, value, {**self.info, "direction": self.direction})
 
 
 def _p_values(observed: Float[np.ndarray, " k"], null: Float[np.ndarray, "draw k"]) -> Float[np.ndarray, " k"]:
@@ -175,10 +137,14 @@ class CausalTest(Table):
             top = Ratios(rows[rows["draw"] == 0], ["k"])
             null = Ratios(rows[rows["draw"] > 0], ["draw", "k"]).effect.reshape(-1, len(top.cells))
             low, high = _central(null / top.divisor)
+            effect_low, effect_high = _central(null)
             tests = {
                 "null_mean": null.mean(0) / top.divisor,
                 "null_low": low,
                 "null_high": high,
+                "null_effect": null.mean(0),
+                "null_effect_low": effect_low,
+                "null_effect_high": effect_high,
                 "p_value": _p_values(top.effect, null),
                 "curve_p_value": _p_values(top.effect.sum(keepdims=True), null.sum(1, keepdims=True))[0],
             }
@@ -194,4 +160,4 @@ class CausalTest(Table):
         return float(self.summary()["curve_p_value"].iloc[0])
 
     def plot(self) -> Figure:
-        return curves.causal(self.summary(), self.info.get("score", "given"))
+        return curves.causal(self.summary(), self.info.get("score", "given"), self.frame["direction"].iloc[0])

@@ -14,16 +14,20 @@ from plotly.graph_objects import Figure
 from perturbprop.errors import InputError, as_list, check_choice
 from perturbprop.inputs.display import as_html
 from perturbprop.maths import stats
+from perturbprop.maths.ranges import ANY, Range
+from perturbprop.results.amounts import AMOUNT, as_asked
 from perturbprop.results.files import save_table
+from perturbprop.results.ranges import range_of
 
-CONDITION = ["model", "perturbation", "rate"]
+CONDITION = ["model", "perturbation", *AMOUNT]
+GROUP_SIZE = 8  # consecutive passages that are pooled for their dimension, held out together, and stored together
 _MOST_FOLDED = 500  # rows of a displayed table that open on a click
 POOLED = "pooled seeds"  # a key of `info`: the seeds are repeats of one condition, as in a study
 
 
 def condition_keys(frame: pd.DataFrame, info: Mapping[str, Any]) -> list[str]:
     """The columns that tell conditions apart. Unless seeds are pooled, each is a condition of its own."""
-    return [*CONDITION, "seed"] if "seed" in frame and not info.get(POOLED) else CONDITION
+    return [key for key in (CONDITION if info.get(POOLED) else [*CONDITION, "seed"]) if key in frame]
 
 
 def split(frame: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
@@ -56,17 +60,17 @@ def spread(
     return frame[list(cells)].iloc[first].reset_index(drop=True), values
 
 
-def describe(values: Float[np.ndarray, "unit cell"]) -> dict[str, np.ndarray]:
-    """Each cell's mean with its 95% interval."""
-    low, high = stats.mean_interval(values)
+def describe(values: Float[np.ndarray, "unit cell"], within: Range = ANY) -> dict[str, np.ndarray]:
+    """Each cell's mean with its 95% interval, for a quantity of this range."""
+    low, high = within.mean_interval(values)
     with stats.quiet():
         mean, median = np.nanmean(values, 0), np.nanmedian(values, 0)
     return {"mean": mean, "ci_low": low, "ci_high": high, "median": median, "n": (~np.isnan(values)).sum(0)}
 
 
-def significance(values: Float[np.ndarray, "unit cell"]) -> dict[str, np.ndarray]:
-    """A t-test of each cell's mean against zero, with false discovery over the cells held to 5%."""
-    p_values = stats.t_test(values)
+def significance(values: Float[np.ndarray, "unit cell"], within: Range = ANY) -> dict[str, np.ndarray]:
+    """A test of each cell's mean against zero, with false discovery over the cells held to 5%."""
+    p_values = within.p_values(values)
     q_values = stats.false_discovery(p_values)
     return {"p_value": p_values, "q_value": q_values, "significant": q_values <= 0.05}
 
@@ -78,7 +82,8 @@ def stacked(parts: Sequence[pd.DataFrame], first: Sequence[str] = (*CONDITION, "
 
 
 def middle_rate(rows: pd.DataFrame) -> float:
-    rates = sorted(rows["rate"].dropna().unique())
+    """NaN if no condition was asked for by its rate."""
+    rates = sorted(as_asked(rows)["rate"].dropna().unique())
     return rates[len(rates) // 2] if rates else float("nan")
 
 
@@ -128,11 +133,15 @@ class Result(ABC):
     def _heading(self) -> str:
         return f"{type(self).__name__}: " + ", ".join(f"{k} {v}" for k, v in self.info.items() if v)
 
+    def _shown(self) -> pd.DataFrame:
+        rows = self.highlights()
+        return rows.drop(columns=[key for key in AMOUNT if key in rows and rows[key].isna().all()])
+
     def __repr__(self) -> str:
-        return f"{self._heading()}\n{self.highlights().to_string(index=False, max_rows=20)}"
+        return f"{self._heading()}\n{self._shown().to_string(index=False, max_rows=20)}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{as_html(self._heading())}</p>{table_html(self.highlights())}"
+        return f"<p>{as_html(self._heading())}</p>{table_html(self._shown())}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -180,7 +189,7 @@ class Measurements(Table):
             for name in metrics or self.headline:
                 cells, values = spread(rows, self.cells, name, self.unit)
                 tests = significance(values) if self.tested and name.endswith("_delta") else {}
-                parts.append(cells.assign(**condition, metric=name, **describe(values), **tests))
+                parts.append(cells.assign(**condition, metric=name, **describe(values, range_of(name)), **tests))
         return stacked(parts)
 
     def _has(self, metric: str) -> bool:

@@ -4,6 +4,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from perturbprop.maths import stats
+from perturbprop.maths.ranges import Range
 from perturbprop.results.figures import tasks
 from perturbprop.results.table import Table, split, stacked
 
@@ -20,7 +21,8 @@ class WordRecovery(Table):
             low, high = stats.ratio_interval(sums["distance"].to_numpy(), sums["control_distance"].to_numpy())
             means = rows.groupby("layer")[["distance", "control_distance", "added_tokens"]].mean().reset_index()
             recovery = 1 - means["distance"] / means["control_distance"]
-            found = {"recovery": recovery, "ci_low": 1 - high, "ci_high": 1 - low}
+            low, high = Range(high=1).clipped((1 - high, 1 - low), recovery.to_numpy())
+            found = {"recovery": recovery, "ci_low": low, "ci_high": high}
             parts.append(means.assign(**condition, **found, words=len(rows) // len(means), n=len(sums)))
         return stacked(parts, [*self.condition_keys, "layer", "recovery", "ci_low", "ci_high"])
 

@@ -87,7 +87,7 @@ class StudyResults(StudyTables):
         if distinct["sample"].duplicated().any():
             raise InputError(f"These pairs differ between revisions: pass pp.Model(model.bridge, {names[0]!r}), say.")
         reasons = dict(zip(excluded.get("sample", ()), excluded.get("reason", ()), strict=True))
-        labels["seed"] = seeds[0]
+        labels |= {"seed": seeds[0], "edits": rows["edits"].iloc[0]}
         return Pairs.from_frame(model, distinct, self.manifest["settings"]["protocol"], **labels, excluded=reasons)
 
     def export_csv(self, folder: str | os.PathLike[str] | None = None) -> Path:

@@ -10,7 +10,7 @@ from perturbprop.study.fingerprint import digest
 from perturbprop.study.units import Series
 
 # No later release has this version of anything, so the first run into such a folder outdates all of its units.
-_VERSION = "format 1"
+VERSION = "format 1"
 _SETTINGS = {"behavior": ["generate"], "geometry": ["drop_dimensions"], "patching": ["patching", "precision"]}
 _LATER_COLUMNS: dict[str, dict[str, Any]] = {
     "geometry": {"cosine_floor": float("nan")},
@@ -22,7 +22,7 @@ _LATER_COLUMNS: dict[str, dict[str, Any]] = {
 
 
 def upgrade_manifest(old: Mapping[str, Any]) -> dict[str, Any]:
-    """The manifest in format 2. A key that it lacks raises `KeyError`."""
+    """The manifest in the shape that it has had since format 2. A key that it lacks raises `KeyError`."""
     settings = dict(old["settings"])
     seed, dtype = settings.pop("seed"), settings.pop("dtype")
     series: dict[Any, dict[str, Any]] = {}
@@ -36,7 +36,7 @@ def upgrade_manifest(old: Mapping[str, Any]) -> dict[str, Any]:
             {
                 **names,
                 "seed": None if perturbation == "custom" else seed,
-                "basis": dict.fromkeys(["kind pairs", f"kind {kind}", *(f"setting {key}" for key in keys)], _VERSION),
+                "basis": dict.fromkeys(["kind pairs", f"kind {kind}", *(f"setting {key}" for key in keys)], VERSION),
                 "tables": unit["tables"],
                 "reads": "attack" if attacked and kind not in ("attack", "shortlist") else None,
                 "sealed": False,
@@ -49,7 +49,7 @@ def upgrade_manifest(old: Mapping[str, Any]) -> dict[str, Any]:
         **{key: old[key] for key in ("requests", "failures", "versions")},
         "format_version": 1,
         "settings": settings,
-        "basis": {name: _VERSION for record in series.values() for name in record["basis"]},
+        "basis": {name: VERSION for record in series.values() for name in record["basis"]},
         "models": {name: {**model, "dtype": dtype, "format": 1} for name, model in old["models"].items()},
         "series": list(series.values()),
     }

@@ -11,7 +11,7 @@ from perturbprop.results.files import replacing
 from perturbprop.study import format_1
 from perturbprop.study.units import Condition, Series, Unit
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FileName = Annotated[str, Field(pattern=r"^\w+$")]  # becomes part of a path, which must stay inside the folder
 
 
@@ -123,9 +123,7 @@ class Manifest(BaseModel):
             raise InputError(
                 f"{path} has format {found}, and this release reads {FORMAT_VERSION}: upgrade perturbprop."
             )
-        raise InputError(
-            f"{path} is damaged, or not a study's manifest ({cause}): restore it, or choose another folder."
-        )
+        raise damaged(path, cause)
 
     def write(self, path: Path) -> None:
         """Each series takes one line, which keeps the file readable and small with a hundred thousand units."""
@@ -133,3 +131,7 @@ class Manifest(BaseModel):
         lines = ",\n".join(f"  {json.dumps(record.model_dump())}" for record in self.series)
         with replacing(path) as scratch:
             scratch.write_text(f'{head[:-2]},\n "series": [\n{lines}\n ]\n}}\n')
+
+
+def damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged, or not a study's manifest ({cause}): restore it, or choose another folder.")

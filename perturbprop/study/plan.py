@@ -1,7 +1,6 @@
 """From a study's settings to small units of work, and from pending units to tasks that share passes."""
 
 import os
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Any
 
 from perturbprop.errors import InputError, check_choice
 from perturbprop.inputs.kinds import PERTURBATIONS
+from perturbprop.inputs.question import Question
+from perturbprop.inputs.vocabulary import CHAT_DATE
 from perturbprop.inputs.windows import PASSAGE_TOKENS
 from perturbprop.metrics.table import BEHAVIOR, METRICS
 from perturbprop.settings import Settings
@@ -17,7 +18,7 @@ from perturbprop.study.fingerprint import Fingerprint, digest
 from perturbprop.study.kinds import ANALYSES, KINDS
 from perturbprop.study.settings import StudySettings, SweepSettings
 from perturbprop.study.sources import sources
-from perturbprop.study.units import Request, Series, Tables, Task, Unit
+from perturbprop.study.units import Request, Series, Tables, Task, Unit, unit_key
 
 COMMON_SETTINGS = ("texts", "protocol", "max_tokens")  # every unit rests on these
 DEFAULTS = StudySettings()
@@ -49,6 +50,7 @@ class Plan:
         self.study = _resolved(asked, digest(self.columns), precisions.pop())
         self.fingerprints = {label: Fingerprint(function, label) for label, function in asked.functions.items()}
         self.settings: dict[str, Any] = {}
+        self.has_chats = any(Question.from_json(question).chat for question in self.columns.get("question", ()))
 
         kinds = [kind for kind in KINDS.values() if set(kind.analyses) & set(asked.chosen)]
         for kind in kinds:
@@ -86,10 +88,7 @@ class Plan:
             self.units[series] = []
             for start in range(0, size, step):
                 stop = min(size, start + step)
-                first = bisect_right(read_units, start, key=lambda unit: unit.stop)
-                inputs = [unit.key for unit in read_units[first : bisect_left(read_units, stop, key=lambda u: u.start)]]
-                key = digest([series.kind, model, *series.condition, series.variant, start, stop, basis, inputs])
-                self.units[series].append(Unit(series, start, stop, key))
+                self.units[series].append(Unit(series, start, stop, unit_key(series, start, stop, read_units)))
         return series
 
     def _basis(self, request: Request) -> dict[str, str | int]:
@@ -98,11 +97,10 @@ class Plan:
         counted = self.study.edits is not None and request.condition.perturbation and request.condition.rate is None
         keys = (*COMMON_SETTINGS, *kind.settings, *request.settings, *(["edits"] if counted else ()))
         for key in keys:
-            value = self.settings[key] = self.study.value_of(key)
-            if isinstance(value, dict):
-                # Options at their default are left out, so that a release with a new option keeps every key.
-                value = {name: option for name, option in value.items() if option != DEFAULTS.value_of(key)[name]}
-            basis[f"setting {key}"] = digest(value)
+            self.settings[key] = self.study.value_of(key)
+            basis[f"setting {key}"] = setting_digest(key, self.settings[key])
+        if self.has_chats:
+            basis["chat date"] = CHAT_DATE.date().isoformat()
         metrics = BEHAVIOR if kind.name == "behavior" else [METRICS.get(str(request.variant))]
         basis |= {f"metric {metric.name}": metric.version for metric in metrics if metric}
         if perturbation := PERTURBATIONS.get(str(request.condition.perturbation)):
@@ -140,7 +138,16 @@ class Plan:
             {name: texts[first.start : first.stop] for name, texts in self.columns.items()},
             {name: texts[:leading] for name, texts in self.columns.items()},
             stored,
+            sum(units[-1].stop for series, units in self.units.items() if series.kind == first.series.kind),
         )
+
+
+def setting_digest(key: str, value: Any) -> str:
+    """Options at their default are left out, so that a release with a new option keeps every unit's key."""
+    if isinstance(value, dict):
+        defaults = DEFAULTS.value_of(key)
+        value = {name: option for name, option in value.items() if (name, option) not in defaults.items()}
+    return digest(value)
 
 
 def _resolved(asked: StudySettings, texts: str, precision: str) -> StudySettings:

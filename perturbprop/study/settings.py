@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from perturbprop.analyses.patching.specification import Specification
+from perturbprop.analyses.patching.specification import Specification, check_steps_apply
 from perturbprop.errors import InputError, as_list, check_choice, check_rate
 from perturbprop.inputs.kinds import PAPER_PERTURBATIONS, PERTURBATIONS
 from perturbprop.settings import SEVERAL, Count, Index, Settings, distinct
@@ -123,10 +123,6 @@ class PatchingSettings(SweepSettings, Specification):
         return self.method == "screened"
 
     @property
-    def needs_means(self) -> bool:
-        return self.ablation in ("mean", "position_mean")
-
-    @property
     def passes(self) -> float:
         """Roughly how many forward passes one pair's sweep costs."""
         return {"exact": 60, "screened": 18, "integrated": 2 * self.steps + 2, "attribution": 4}[self.method]
@@ -156,6 +152,12 @@ class CircuitSettings(SweepSettings):
 
             usable = [name for name, metric in PATCHING_METRICS.items() if not metric.of_continuations]
             _check_choices("circuit metric", self.metrics, usable)
+        return self
+
+    @model_validator(mode="after")
+    def _steps_apply(self) -> Self:
+        if "steps" in self.model_fields_set:
+            check_steps_apply(self.method)
         return self
 
     @property

@@ -8,7 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from perturbprop.study.manifest import Manifest
+from perturbprop.study import format_2
+from perturbprop.study.integrity import contradictions
+from perturbprop.study.manifest import Manifest, damaged
 from perturbprop.study.plan import DEFAULTS
 from perturbprop.study.settings import StudySettings
 from perturbprop.study.unit_files import UnitFiles, joined
@@ -33,6 +35,8 @@ class Store:
             if key in StudySettings.model_fields and isinstance(defaults := DEFAULTS.value_of(key), dict):
                 # An option that is newer than the folder was at its default when the units were computed.
                 manifest.settings[key] = defaults | (value if isinstance(value, dict) else {})
+        for cause in contradictions(manifest, self.units):
+            raise damaged(path, cause)
 
     def is_current(self, series: Series) -> bool:
         return all(self.manifest.basis.get(name) == version for name, version in series.basis)
@@ -53,6 +57,13 @@ class Store:
                 found[series, unit.start].append(unit)
         return found
 
+    def _read(self, unit: Unit) -> dict[str, pa.Table] | None:
+        """The unit's tables in today's format, or None if any is absent or damaged."""
+        if (tables := self.files.read(unit)) is None:
+            return None
+        edits = self.manifest.settings["edits"] if "edits" in unit.series.settings else None
+        return {name: format_2.upgrade_table(name, table, edits) for name, table in tables.items()}
+
     def rows_read_by(self, readers: Iterable[Unit]) -> Tables:
         """The stored rows that these units are computed from."""
         wanted = {
@@ -63,7 +74,7 @@ class Store:
             for unit in units
             if unit.overlaps(reader)
         }
-        found = list(map(self.files.read, wanted))
+        found = list(map(self._read, wanted))
         if None in found:
             raise OSError("A stored unit was damaged during the run: run the study again.")
         return joined(filter(None, found))
@@ -84,7 +95,7 @@ class Store:
                     continue
                 covered = 0
                 for unit in slot:
-                    if self.is_current(unit.series) and (tables := self.files.read(unit)) is not None:
+                    if self.is_current(unit.series) and (tables := self._read(unit)) is not None:
                         covered = unit.stop
                         yield tables if covered <= size else {name: _before(t, size) for name, t in tables.items()}
                         break

@@ -1,12 +1,14 @@
 """The pieces that a study is cut into, as plain values."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from perturbprop.results.conclusions import GROUP_SIZE
+from perturbprop.results.table import GROUP_SIZE
+from perturbprop.study.fingerprint import digest
 from perturbprop.study.settings import StudySettings, name_of
 
 Tables = dict[str, pd.DataFrame]
@@ -84,6 +86,7 @@ class Task:
     columns: Columns  # of the units' samples
     leading: Columns  # of the study's first samples, for a kind that averages over them
     stored: Tables  # the rows of the units that these units read
+    planned_samples: int  # summed over all of the plan's series of this kind
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,18 @@ class Request:
     settings: Sequence[str] = ()  # that change this series' numbers, beyond those that change all of its kind
     basis: tuple[tuple[str, str | int], ...] = ()  # anything else that does, with its version
     reads: "Request | None" = None
+
+
+def unit_key(series: Series, start: int, stop: int, read_units: Sequence[Unit]) -> str:
+    """The name of a unit's files: a hash of its labels, its basis, its samples and the keys of the units that it reads.
+
+    `read_units` are all units of the series that this one reads, in order.
+    """
+    first = bisect_right(read_units, start, key=lambda unit: unit.stop)
+    last = bisect_left(read_units, stop, key=lambda unit: unit.start)
+    inputs = [unit.key for unit in read_units[first:last]]
+    labels = [series.kind, series.model, *series.condition, series.variant]
+    return digest([*labels, start, stop, dict(series.basis), inputs])
 
 
 def conditions(

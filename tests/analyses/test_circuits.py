@@ -15,10 +15,13 @@ MODELS += [(kind, "hooks") for kind in ("qwen3", "gemma2", "olmo2")]
 
 
 def uneven(model):
+    """Two pairs whose gaps in `difference` have one sign, so that they have recoveries."""
     clean = ["the old man went to the house by the river", "she saw the water and the"]
-    return pp.Pairs.from_texts(
-        model, clean, ["the old man went to the hzuoxse by the river", "she sqwxa the water and the"]
-    )
+    perturbed = ["the old man went to the hzuoxse by the river", "she sqwxa the water and the"]
+    rows = pp.patch(model, pp.Pairs.from_texts(model, clean, perturbed), ANSWER, heads=(0, 0)).frame
+    if (rows["perturbed"] - rows["clean"]).prod() < 0:
+        clean[1], perturbed[1] = perturbed[1], clean[1]
+    return pp.Pairs.from_texts(model, clean, perturbed)
 
 
 def difference(logits):
@@ -212,3 +215,18 @@ def test_the_indirect_object_circuits_paths(gpt2):
     direct = ranked("logits")
     assert (set(direct[:3]), set(direct[-2:])) == ({(9, 9), (9, 6), (10, 0)}, {(10, 7), (11, 10)})
     assert set(ranked(["a9.h9<q>", "a9.h6<q>", "a10.h0<q>"])[:4]) == {(8, 6), (8, 10), (7, 3), (7, 9)}
+
+
+def test_what_is_no_circuit_or_does_not_apply_gets_one_short_line(model, texts):
+    pairs = pp.perturb(model, texts[:2], "token", max_tokens=8)
+    circuit = pp.find_circuit(model, pairs, verify=0)
+    rows = circuit.frame
+    for wrong in (rows.to_dict(), [rows], [rows.to_numpy().tolist()], [(1, [2])], "x" * 10**6):
+        with pytest.raises(pp.InputError, match=r"^The circuit holds [^\n]{1,200}not an edge[^\n]*$"):
+            pp.faithfulness(model, pairs, "kl", wrong)
+    with pytest.raises(pp.InputError, match=r"^The model has no sender 'x{100,400} … [^\n]{1,400}counted from 0.$"):
+        pp.faithfulness(model, pairs, "kl", [("x" * 10**6, "logits")])
+    with pytest.raises(pp.InputError, match="needs scores"):
+        pp.faithfulness(model, pairs, "kl", ["input->logits"], rank="signed")
+    with pytest.raises(pp.InputError, match="method='integrated'"):
+        pp.find_circuit(model, pairs, method="attribution", steps=50)

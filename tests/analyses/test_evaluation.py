@@ -150,7 +150,7 @@ def test_grading(text, answer, holds):
 
 def made_up(clean, perturbed, **labels):
     text = "<img src=x onerror=alert(1)> $a$ \x1b[2J"
-    columns = dict.fromkeys(["question_clean", "edits", "expected", "answer_clean", "answer_perturbed"], text)
+    columns = dict.fromkeys(["question_clean", "edited_words", "expected", "answer_clean", "answer_perturbed"], text)
     labels = {
         "model": "m",
         "perturbation": "<b>",
@@ -176,8 +176,8 @@ def test_the_summary_and_the_broken_questions():
 
     # The same questions under a second seed are no new observations.
     pooled = Answers(pd.concat([made_up(clean, perturbed, seed=seed) for seed in (0, 1)]), {POOLED: True}).summary()
-    assert pooled["n"].eq(20).all()
-    assert pooled["p_value"].dropna().iloc[0] == pytest.approx(stats.ttest_rel(perturbed, clean).pvalue)
+    numbers = ["metric", "mean", "ci_low", "ci_high", "n", "p_value"]
+    pd.testing.assert_frame_equal(pooled[numbers], answers.summary()[numbers])
 
     page, lines = answers._repr_html_() + answers.plot().to_json(), repr(answers.examples(2))
     assert "5 of 9 broken" in page and not any(raw in page for raw in ("<img", "<i>", "<b>", "$a$"))
@@ -197,3 +197,37 @@ def test_other_analyses_take_a_tasks_pairs():
     scores = pp.head_scores(model, pairs)
     assert pp.inspect_head(model, pairs[0], 1, 1, scores=scores).plot().data
     pp.explore(model, pairs, scores=scores).select(1, 2)
+
+
+@pytest.mark.parametrize("template", ["{question}", "{question}\n{choices}\nAnswer:"])
+def test_a_choice_that_is_listed_twice_is_correct_in_both_places(model, template):
+    def graded(answer):
+        row = {"question": "Where did the man go?", "choices": ["sea", "river", "sea", "river "], "answer": answer}
+        pairs = pp.perturb(model, pp.load_task([row], template=template), "swap", edits=1)
+        return pp.evaluate(model, pairs).frame.loc[0, ["correct_clean", "correct_normalized_clean"]].tolist()
+
+    sea, river, sea_again, river_again = map(graded, range(4))
+    assert (sea, river) == (sea_again, river_again)
+    assert [bool(one) != bool(other) for one, other in zip(sea, river, strict=True)] == [True, True]
+
+
+def test_answers_that_are_given_later_replace_a_tasks_own(model):
+    row = {"question": "Where did the man go?", "choices": ["sea", "river", "house"], "answer": 0}
+    pairs = pp.perturb(model, pp.load_task([row]), "swap", edits=1)
+    scores = pp.evaluate(model, pairs).frame["choice_logprobs_clean"][0]
+    moved, two = (
+        pp.evaluate(model, pairs.with_answers(*given)).frame.iloc[0] for given in (["river"], ["house", "sea"])
+    )
+    assert (moved["expected"], moved["logprob_clean"]) == ("river", pytest.approx(scores[1], abs=1e-4))
+    assert two["choice_logprobs_clean"] == pytest.approx([scores[2], scores[0]], abs=1e-4)
+
+
+def test_a_judge_with_nothing_to_grade_is_refused(model):
+    with pytest.raises(pp.InputError, match="only chooses"):
+        pp.evaluate(model, pp.perturb(model, pp.load_task("sample", 2), "swap"), judge=lambda text, accepted: True)
+
+
+def test_rows_follow_the_order_of_the_pairs(model):
+    pairs = pp.perturb(model, pp.load_task("sample", 3), "swap")[::-1]
+    for table in (pp.evaluate(model, pairs), pp.compare(model, pairs, generate=0).behavior):
+        assert pairs.select(table.frame["sample"] == 2).samples == [2]

@@ -8,6 +8,7 @@ from transformer_lens import patching
 from transformer_lens.patching import get_act_patch_attn_head_out_all_pos
 
 import perturbprop as pp
+from perturbprop.analyses.patching import sweep
 from tests import oracle
 from tests.models import DEVICE, FUSED, boot, pretrained, tiny, tiny_hf, tiny_sentencepiece
 
@@ -199,8 +200,9 @@ def test_a_position_counted_from_the_end_is_one_cell(model):
 
 @pytest.mark.parametrize("by_position", [False, True])
 def test_screening_patches_whole_layers_exactly(model, texts, by_position):
-    pairs, options = pp.perturb(model, texts[:2], "token", max_tokens=8), {"by_position": by_position, "top": 1}
-    exact, screened = (pp.patch(model, pairs, component=COMPONENTS, method=m, **options).frame for m in METHODS[::2])
+    pairs, options = pp.perturb(model, texts[:2], "token", max_tokens=8), {"by_position": by_position}
+    exact = pp.patch(model, pairs, component=COMPONENTS, **options).frame
+    screened = pp.patch(model, pairs, component=COMPONENTS, method="screened", top=1, **options).frame
     layers = exact["component"] != "head"
     np.testing.assert_allclose(screened["patched"][layers], exact["patched"][layers], atol=1e-5)
     assert (screened["estimate"] - exact["patched"])[layers].abs().max() > 0.05
@@ -250,7 +252,8 @@ def test_attribution_is_the_slope_of_a_small_patch(texts, kind, engine, directio
 
 def test_screening_verifies_the_top_and_a_few_others(model, texts):
     pairs = pp.perturb(model, texts[:3], "token", max_tokens=20)
-    exact, estimated, screened = (pp.patch(model, pairs, method=m, top=3) for m in ("exact", "attribution", "screened"))
+    exact, estimated = (pp.patch(model, pairs, method=m) for m in ("exact", "attribution"))
+    screened = pp.patch(model, pairs, method="screened", top=3)
     verified = screened.frame["exact"]
     np.testing.assert_allclose(
         screened.frame["patched"], np.where(verified, exact.frame["patched"], estimated.frame["patched"]), atol=1e-5
@@ -270,10 +273,16 @@ def test_screening_verifies_the_top_and_a_few_others(model, texts):
         ({"metric": lambda logits: logits.argmax().float(), "method": "attribution"}, "no gradient"),
         ({"metric": lambda logits: logits[0, -1]}, "return one number"),
         ({"metric": pp.LogitDiff("", " the")}, "is empty"),
-        ({"metric": pp.LogitDiff([1, 2, 3], [4, 5, 6])}, "3 answers for 2 samples"),
+        ({"metric": pp.LogitDiff([1, 2, 3], [4, 5, 6])}, "3 values for 2 pairs"),
         ({"heads": 4}, "from 0 to 3"),
         ({"layers": [-1]}, "from 0 to 2"),
         ({"positions": [99]}, "clean positions"),
+        ({"layers": [0], "heads": [(0, 1), (2, 3)]}, "layers= lacks 2"),
+        ({"layers": 1, "component": "embedding"}, "before layer 0"),
+        ({"top": 3}, "method='screened'"),
+        ({"steps": 3, "method": "attribution"}, "method='integrated'"),
+        ({"steps": 3, "method": "screened"}, "method='integrated'"),
+        ({"mean_over": [], "ablation": "zero"}, "ablation='mean'"),
     ],
 )
 def test_refusals(model, texts, options, message):
@@ -302,9 +311,9 @@ def test_queries_keys_values_and_patterns_match_transformer_lens(texts, componen
     bridge = tiny("gpt2")[0]
     pairs = pp.perturb(bridge, texts[:1], "token", max_tokens=20)
     clean, perturbed = (tokens[None].to(DEVICE) for tokens in pairs[0].tokens)
-    sweep = getattr(patching, f"get_act_patch_attn_head_{component}_all_pos")
+    their_sweep = getattr(patching, f"get_act_patch_attn_head_{component}_all_pos")
     with torch.no_grad():
-        theirs = sweep(bridge, perturbed, bridge.run_with_cache(clean)[1], lambda x: bridge.loss_fn(x, perturbed))
+        theirs = their_sweep(bridge, perturbed, bridge.run_with_cache(clean)[1], lambda x: bridge.loss_fn(x, perturbed))
     ours = pp.patch(bridge, pairs, "nll", component=component).frame["patched"]
     np.testing.assert_allclose(ours, theirs.flatten().cpu(), atol=1e-4)
 
@@ -337,29 +346,81 @@ def test_answers_of_several_tokens_match_hugging_face(source, into):
         pair = pairs[row.sample]
         right, wrong = (logprob(pair, answer, [cell_of(row)]) for answer in (pair.correct, pair.incorrect))
         assert row.patched == pytest.approx(right - wrong * (row.metric == "logit_diff"), abs=2e-4)
-    last = result.select(component="residual", layer=2).summary()
-    assert last["recovery"].tolist() == pytest.approx([1, 1], abs=1e-3)
+    last = result.select(component="residual", layer=2).frame
+    np.testing.assert_allclose(last["patched"], last["clean" if into else "perturbed"], atol=1e-3)
 
 
 @pytest.mark.parametrize("method", ["attribution", "integrated", "screened"])
 def test_answers_work_with_every_method_and_in_the_causal_test(model, method):
     pairs = answered(model)
-    exact, other = (pp.patch(model, pairs, "logit_diff", method=m, top=3).frame for m in ("exact", method))
+    exact = pp.patch(model, pairs, "logit_diff").frame
+    other = pp.patch(model, pairs, "logit_diff", method=method, top=3 if method == "screened" else None).frame
     pd.testing.assert_frame_equal(other[["clean", "perturbed"]], exact[["clean", "perturbed"]], atol=1e-4)
     assert np.corrcoef(*(f["patched"] - f["perturbed"] for f in (exact, other)))[0, 1] > 0.6
     test = pp.causal_test(model, pairs, torch.eye(3, 4), metric="logit_diff", k=[1], n_random=1).select(draw=0)
     np.testing.assert_allclose(test.frame["patched"], exact.query("layer == 0 and head == 0")["patched"], atol=1e-4)
 
 
-def test_with_choices_the_wrong_answer_is_the_perturbed_runs_likeliest(model):
-    choices = ["a long river", "the sea", "qux", "an old house"]
-    task = pp.load_task(
-        [{"question": "Where did the old man go?", "choices": choices, "answer": 2}], template="{question}"
-    )
-    pairs = pp.perturb(model, task, "typo", 0.3)
-    alone = {c: pp.patch(model, pairs, pp.LogitDiff("qux", c), layers=0).frame["perturbed"][0] for c in choices}
-    found = pp.patch(model, pairs, "logit_diff", layers=0).frame["perturbed"][0]
-    assert found == pytest.approx(min(value for choice, value in alone.items() if choice != "qux"), abs=1e-4)
+def test_answers_belong_to_the_pairs_in_their_present_order(model):
+    pairs, good, bad = answered(model)[::-1], [7, 11], [9, 13]
+    given = pp.patch(model, pairs, pp.LogitDiff(good, bad), layers=0).frame
+    pd.testing.assert_frame_equal(given, pp.patch(model, pairs.with_answers(good, bad), "logit_diff", layers=0).frame)
+    logits = oracle.logits(tiny("gpt2")[1], pairs[0].clean_tokens)[-1]
+    assert given["clean"][0] == pytest.approx(float(logits[7] - logits[9]), abs=1e-4)
+
+
+@pytest.mark.parametrize("method", [*METHODS, "integrated"])
+def test_the_positions_of_an_answer_are_swept_and_named(model, method):
+    pairs = answered(model)[:1]
+    pair, options = pairs[0], {"component": "residual", "layers": 2, "by_position": True, "method": method}
+    result = pp.patch(model, pairs, ["answer_logprob", "logit_diff"], **options)
+    rows = result.select(metric="answer_logprob").summary()
+    answer = model.vocabulary.labels(pair.answer_ids(pair.correct)[:-1])
+    assert rows["token"].tolist()[-len(answer) - 1 :] == [pair.clean_labels[-1], *answer]
+    assert result.plot().data
+    if method == "exact":  # after the last block, each position bears on its own prediction alone
+        assert rows["recovery"].sum() == pytest.approx(1, abs=1e-3)
+
+
+def test_a_tuple_is_one_head_and_a_list_is_several(model, texts):
+    pairs = pp.perturb(model, texts[:1], "token", max_tokens=8)
+
+    def cells(unit, **options):
+        return pp.patch(model, pairs, **options).frame[["layer", unit]].to_numpy().tolist()
+
+    assert cells("head", heads=(1, 2)) == [[1, 2]]
+    assert cells("neuron", neurons=(1, 2), component="neuron") == [[1, 2]]
+    assert cells("head", heads=[1, 2], layers=0) == [[0, 1], [0, 2]]
+
+
+def test_a_sweep_of_too_many_rows_is_refused_before_anything_runs(model, texts, monkeypatch):
+    pairs = pp.perturb(model, texts[:3], "typo", max_tokens=20)
+    options = {"component": "neuron", "by_position": True, "method": "attribution"}
+    rows = len(pp.patch(model, pairs, **options).frame)
+    monkeypatch.setattr(sweep, "MOST_ROWS", rows - 1)
+    monkeypatch.delattr(pp.Model, "session")
+    with pytest.raises(pp.InputError, match=f"would have {rows:,} rows"):
+        pp.patch(model, pairs, **options)
+    with pytest.raises(pp.InputError, match="would have 300,003 rows"):
+        pp.causal_test(model, pairs, torch.eye(3, 4), k=[1], n_random=100_000)
+
+
+def test_a_mean_at_each_position_is_over_prompts_followed_by_the_same_answer(model):
+    hf, answer = tiny("gpt2")[1], " zebra crossing"
+    prompts = [[0, 5, 6, 7], [0, 8, 9, 10]]
+    pairs = pp.Pairs.from_tokens(model, prompts[0], [0, 5, 11, 7], correct=answer)
+    ids = pairs[0].answer_ids(answer)
+    prompts.append(list(range(len(prompts[0]) + len(ids) - 1)))  # as long as a prompt with its answer, and unrelated
+    options = {"component": "mlp", "layers": 1, "ablation": "position_mean", "direction": "perturbed_to_clean"}
+    found = pp.patch(model, pairs, "answer_logprob", mean_over=pp.Pairs.from_tokens(model, prompts, prompts), **options)
+
+    whole = [torch.tensor(prompt + ids) for prompt in prompts[:2]]
+    mean = torch.stack([oracle.activation(hf, tokens, "mlp", 1) for tokens in whole]).mean(0)
+    with oracle.patching(hf, whole[0], [("mlp", 1, None)], torch.arange(len(mean))[:, None].repeat(1, 2), mean):
+        truth = -float(oracle.surprisals(oracle.logits(hf, whole[0]), whole[0])[-len(ids) :].sum())
+    assert found.frame["patched"][0] == pytest.approx(truth, abs=1e-4)
+    with pytest.warns(UserWarning, match="no other of their length"):
+        pp.patch(model, pairs, "answer_logprob", **options)
 
 
 def test_marks_gather_one_effect_from_templates_of_different_lengths(model):

@@ -1,7 +1,11 @@
 """Patching a chat's pairs by their answers, against plain Hugging Face."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import perturbprop as pp
 from tests.chat import tiny_chat
@@ -43,7 +47,8 @@ def test_patched_values(load, cell):
     pairs = pp.perturb(model, pp.load_task([ROW], chat=True), "swap", edits=2, only="Argentina")
     answers, pair = pp.evaluate(model, pairs).frame.iloc[0], pairs[0]
     found = pp.patch(model, pairs, ["answer_logprob", "logit_diff"], heads=[cell]).frame.set_index("metric")
-    wrong = ROW["choices"][max((0, 2), key=answers["choice_logprobs_perturbed"].__getitem__)]
+    both_sides = np.add(answers["choice_logprobs_clean"], answers["choice_logprobs_perturbed"])
+    wrong = ROW["choices"][max((0, 2), key=both_sides.__getitem__)]
     right, other = (plain_patched(hf, pair, pair.answer_ids(text), *cell) for text in (pair.correct, wrong))
     assert len(pair.clean_tokens) != len(pair.perturbed_tokens) and len(pair.answer_ids(pair.correct)) > 1
     assert found["patched"].to_dict() == pytest.approx({"answer_logprob": right, "logit_diff": right - other}, abs=1e-3)
@@ -52,3 +57,39 @@ def test_patched_values(load, cell):
     last = pp.patch(model, pairs, "answer_logprob", component="residual", layers=hf.config.num_hidden_layers - 1)
     assert last.frame["patched"][0] == pytest.approx(answers["logprob_clean"], abs=1e-3)
     assert last.summary()["recovery"][0] == pytest.approx(1, abs=1e-3)
+
+
+def test_the_rival_choice_opens_no_gap_under_random_answer_keys(model):
+    """Each question comes under each of its four keys, so that its mean gap is what a random key gives on average."""
+    questions, choices = pp.load_task("sample"), [" the", " and", " of", " to"]
+    rows = [{"question": one.text, "choices": choices, "answer": key} for one in questions for key in range(4)]
+    pairs = pp.perturb(model, pp.load_task(rows), "token", 1)
+    answers = pp.evaluate(model, pairs).frame
+    clean, perturbed = (np.stack(answers[f"choice_logprobs_{side}"]) for side in ("clean", "perturbed"))
+    keys, samples = np.array([row["answer"] for row in rows]), np.arange(len(rows))
+
+    def gaps_against_best_of(scores):
+        rivals = np.where(np.eye(4, dtype=bool)[keys], -np.inf, scores).argmax(1)
+        return (perturbed - clean)[samples, keys] - (perturbed - clean)[samples, rivals]
+
+    def gaps(pairs):
+        frame = pp.patch(model, pairs, "logit_diff", component="mlp", layers=2).frame
+        return (frame["perturbed"] - frame["clean"]).to_numpy()
+
+    def p_value(gaps):
+        return stats.ttest_1samp(gaps.reshape(-1, 4).mean(1), 0).pvalue
+
+    found = gaps(pairs)
+    np.testing.assert_allclose(found, gaps_against_best_of(clean + perturbed), atol=1e-3)
+    assert p_value(gaps_against_best_of(perturbed)) < 0.001  # what one side's rival would show
+    assert p_value(found) > 0.05
+    exchanged = [
+        replace(pair, clean_tokens=pair.perturbed_tokens, perturbed_tokens=pair.clean_tokens) for pair in pairs
+    ]
+    np.testing.assert_allclose(gaps(replace(pairs, items=tuple(exchanged))), -found, atol=1e-3)
+
+
+def test_a_repeat_of_the_correct_choice_is_no_rival(model):
+    row = {"question": "Where did the man go?", "choices": ["sea", "sea", "river"], "answer": 0}
+    pairs = pp.perturb(model, pp.load_task([row], template="{question}\n{choices}\n"), "swap", edits=1)
+    assert pairs[0].wrong_answers == ["C"]

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from tokenizers import decoders, normalizers
 
 import perturbprop as pp
 from perturbprop.inputs.kinds import PERTURBATIONS
@@ -143,3 +144,45 @@ def test_answers_that_lack_their_space_are_refused_and_endings_are_not(gpt2):
             clean("The nurse said that", *answers)
     assert clean("The nurse said that", " she", " he") == pytest.approx(2.12, abs=0.005)
     assert clean("Every day she walk", "s", "ed") == clean("Every day she walk", 82, 276)
+
+
+def test_an_ending_stays_an_ending_where_line_breaks_become_spaces():
+    reader = copy.deepcopy(sentencepiece())
+    reader.backend_tokenizer.normalizer = normalizers.Replace("\n", " ")  # as T5's does
+    bridge = boot(tiny_hf("llama"), reader=reader)
+    (pair,) = pp.Pairs.from_texts(bridge, "we walk", "they walk")
+    assert pair.vocabulary.labels(pair.answer_ids("s Yes")) == ["s", " Yes"]
+    for seed in range(3):
+        (split,) = pp.perturb(bridge, "we walks home", "split", edits=1, only="walks", seed=seed)
+        assert split.perturbed_labels != split.clean_labels
+        assert "".join(split.perturbed_labels) == "".join(split.clean_labels)
+
+
+def test_an_added_run_of_spaces_counts_one_byte_a_space():
+    reader = copy.deepcopy(sentencepiece())
+    reader.backend_tokenizer.normalizer = normalizers.Replace(" ", "▁")  # as Gemma's does
+    reader.add_tokens(["▁▁▁▁"])
+    hf = tiny_hf("llama", vocab_size=2300)
+    bridge, text = boot(hf, reader=reader), "the    old house"
+    pairs = pp.Pairs.from_texts(bridge, text, text + " there")
+    assert "    " in pairs[0].clean_labels
+    bits = oracle.surprisals(oracle.logits(hf, pairs[0].clean_tokens), pairs[0].clean_tokens).sum() / np.log(2)
+    found = pp.compare(bridge, pairs, levels="behavior", generate=0).behavior.frame["bits_per_byte_clean"][0]
+    assert found == pytest.approx(float(bits) / len(f" {text}"), abs=1e-4)
+
+
+def test_a_byte_level_decoder_is_recognised_inside_a_sequence():
+    reader = copy.deepcopy(tokenizer())
+    reader.backend_tokenizer.decoder = decoders.Sequence([decoders.ByteLevel()])
+    (pair,) = pp.Pairs.from_texts(boot(tiny_hf("gpt2"), reader=reader), "the café", "the cafe")
+    assert "".join(pair.clean_labels[1:]) == "the café"
+
+
+def test_a_chat_template_gets_the_same_date_on_every_day():
+    reader = copy.deepcopy(tokenizer())
+    reader.chat_template = "Today is {{ strftime_now('%d %b %Y') }}. {{ messages[0].content }} Reply:"
+    (pair,) = pp.perturb(boot(tiny_hf("gpt2"), reader=reader), pp.load_task("sample", 1, chat=True), "swap")
+    assert pair.clean_text.startswith("Today is 26 Jul 2024. ")
+    reader.chat_template = "{% set layout = '%d' %}{{ strftime_now(layout) }} {{ messages[0].content }}"
+    with pytest.raises(pp.InputError, match="from day to day"):
+        pp.perturb(boot(tiny_hf("gpt2"), reader=reader), pp.load_task("sample", 1, chat=True), "swap")

@@ -73,6 +73,13 @@ def test_one_observation_has_no_interval():
     assert np.isnan(stats.mean_interval(np.ones((1, 2)))).all()
 
 
+def test_equal_values_have_no_interval_and_prove_nothing():
+    values = np.tile([0.1, -3e9, 0], (3, 1))
+    assert np.isnan(stats.mean_interval(values)).all()
+    np.testing.assert_array_equal(stats.t_test(values), [np.nan, np.nan, 1])
+    np.testing.assert_array_equal(stats.Moments().add(values, values + 1).p_value(), [np.nan, np.nan, 1])
+
+
 def test_false_discovery_skips_missing():
     np.testing.assert_allclose(stats.false_discovery(np.array([0.01, np.nan, 0.04])), [0.02, np.nan, 0.04])
 

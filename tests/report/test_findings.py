@@ -1,7 +1,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import stats
 
@@ -9,10 +8,9 @@ import perturbprop as pp
 from perturbprop.inputs.kinds import PERTURBATIONS
 from perturbprop.metrics.table import METRICS
 from perturbprop.report.findings import statements
-from perturbprop.report.findings.claims import Claim, Finding, closest_rival, p_value_of, stated
+from perturbprop.report.findings.claims import Claim, Finding, closest_rival, stated
 from perturbprop.report.glossary import definitions
 from perturbprop.results.figures.style import title_of
-from perturbprop.results.table import describe
 from tests.models import tiny
 from tests.studies import cheap
 
@@ -89,9 +87,6 @@ def test_claims_follow_holm_and_scipy():
     assert stated([Finding("", None, chain)])[0].text == "first second"
     assert stated([Finding("", None, chain)] * 2)[0].text == "not first"
     values = np.random.default_rng(0).normal([0.2, -2, 1.5], 1, (12, 3))
-    assert p_value_of(pd.DataFrame(describe(values)).iloc[0]) == pytest.approx(
-        stats.ttest_1samp(values[:, 0], 0).pvalue
-    )
     assert closest_rival(values, 1) == (2, pytest.approx(stats.ttest_rel(-values[:, 1], values[:, 2]).pvalue))
 
 

@@ -8,9 +8,21 @@ import pytest
 
 import perturbprop as pp
 from perturbprop.study.plan import Plan
+from tests.chat import tiny_chat
 from tests.models import boot, tiny_hf
-from tests.studies import archived, assert_same_tables, cheap, unit_files
+from tests.studies import archived, assert_same_tables, cheap, unit_files, watch_units
 
+TASK = {
+    "pairs": (8, 93.991),
+    "answers": (8, 512.623),
+    "word_recovery": (45, 466.528),
+    "geometry": (24, 85.998),
+    "dimension": (6, 338.97),
+    "propagation": (165, 1156.978),
+    "propagation_map": (78, 1375.459),
+    "patching": (24, 2266.412),
+    "faithfulness": (4, 1483.314),
+}
 # Each table's rows, and the sum of the magnitudes of its numbers, as the release that wrote the archive read them.
 ARCHIVES = {
     1: {
@@ -41,6 +53,9 @@ ARCHIVES = {
         "hotflip_steps": (11, 16763.058),
         "shortlist": (8, 639.046),
     },
+    # A task under `edits`. These sums leave out the column `edits`, which format 2 lacks.
+    "2_task": TASK | {"circuit": (262, 955.462)},
+    3: TASK | {"circuit": (262, 910.719)},
 }
 
 
@@ -52,7 +67,10 @@ def unpacked(version, folder):
 
 def assert_as_archived(study, version):
     assert study.complete
-    found = {name: (len(f), f.select_dtypes("number").abs().sum().sum()) for name, f in study.frames.items()}
+    numbers = {
+        name: f.select_dtypes("number").drop(columns="edits", errors="ignore") for name, f in study.frames.items()
+    }
+    found = {name: (len(f), f.abs().sum().sum()) for name, f in numbers.items()}
     assert found == {name: pytest.approx(numbers, abs=1e-3) for name, numbers in ARCHIVES[version].items()}
 
 
@@ -61,7 +79,7 @@ def test_every_format_opens_whole_with_its_numbers(tmp_path, version):
     study = pp.load_study(unpacked(version, tmp_path))
     assert_as_archived(study, version)
     assert all(0 in set(frame["seed"]) for frame in study.frames.values())
-    assert "recovery of the KL" in study.write_report().read_text(encoding="utf-8")
+    assert "ecovery of the " in study.write_report().read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -84,8 +102,49 @@ def test_format_1_is_extended_without_mixing_definitions_or_losing_its_numbers(m
     assert earlier.write_report().name == "report.1.html"
 
 
+def test_format_2_gains_its_edits_and_keeps_the_units_that_still_count(tmp_path, monkeypatch):
+    old = pp.load_study(unpacked("2_task", tmp_path))
+    assert all(set(frame["edits"]) == {2} for frame in old.frames.values())
+    assert old.answers.frame["edited_words"].str.contains("→").all()
+
+    rows = [{"question": one.text, "choices": one.choices[:3], "answer": 0} for one in pp.load_task("sample", 4)]
+    settings = {"task": rows, "perturbations": ["swap", "case"], "edits": 2, "generate": 0}
+    computed = watch_units(monkeypatch)
+    with pytest.warns(UserWarning):
+        new = pp.Study(models=tiny_chat("bytes")[0], analyses=["answers", "geometry"], **settings).run(tmp_path)
+    assert {unit.series.kind for unit in computed if unit.series.condition.perturbation == "swap"} == {"answers"}
+    assert new.geometry.summary().groupby("perturbation")["edits"].agg(list).tolist() == [[2] * 3] * 3
+    assert_as_archived(pp.load_study(tmp_path / "manifest.1.json"), "2_task")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"perturbation": "typo"', '"perturbation": "tzpo"'),
+        ('"perturbation": "hotflip_control"', '"perturbation": "hotflip_controm"'),
+        ('"model": "tiny-gpt2"', '"model": "tiny-gpt3"'),
+        ('"kind": "behavior"', '"kind": "behavjor"'),
+        ('"rate": 0.3', '"rate": 0.2'),
+        ('"seed": 0', '"seed": 4'),
+        ('"variant": "kl"', '"variant": "km"'),
+        ('"reads": "attack"', '"reads": "attbck"'),
+        ('"sealed": true', '"sealed": false'),
+        ('"units": [[0, 3', '"units": [[0, 2'),
+        ('"clean_to_perturbed"', '"clean_to_perturbfd"'),
+        ('"tiny-gpt2": {', '"tiny-gpt3": {'),
+    ],
+)
+def test_a_changed_label_in_the_manifest_is_reported_and_nothing_is_written(model, tmp_path, old, new):
+    path = unpacked(2, tmp_path) / "manifest.json"
+    path.write_text(changed := path.read_text().replace(old, new, 1))
+    for open_it in (pp.load_study, archived(model).run):
+        with pytest.raises(pp.InputError, match="is damaged"):
+            open_it(tmp_path)
+    assert path.read_text() == changed
+
+
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format_version": 3}')
+    (tmp_path / "manifest.json").write_text('{"format_version": 4}')
     with pytest.raises(pp.InputError, match="upgrade"):
         pp.load_study(tmp_path)
 
@@ -96,7 +155,7 @@ def test_a_manifest_with_a_missing_key_gets_one_line(tmp_path, version):
     whole, records = path.read_text(), "units" if version == 1 else "series"
     places = [(key,) for key in json.loads(whole)] + [(records, 0, key) for key in json.loads(whole)[records][0]]
     places += [("settings", key) for key in json.loads(whole)["settings"]]
-    places += [("models", "tiny-gpt2", key) for key in ("weights", "architecture", "ran")]
+    places += [("models", *json.loads(whole)["models"], key) for key in ("weights", "architecture", "ran")]
     for *parents, key in places:
         inner = manifest = json.loads(whole)
         for parent in parents:
@@ -142,13 +201,13 @@ def test_unit_keys_are_pinned():
     keys = {(s.kind, s.reads): u[0].key for s, u in Plan(study).units.items() if s.condition[0] != "hotflip_control"}
     assert keys == {
         ("pairs", None): "5ab4f720bcbb55ae42e1",
-        ("behavior", None): "07679e595f7fb257a457",
+        ("behavior", None): "5d1687057d9e473a82c3",
         ("geometry", None): "ead76e5e0aa1643af7af",
         ("attention", None): "959355f702efaeae671b",
         ("heads", None): "d9d62e08e900529cced4",
         ("patching", None): "1fbfff282427928e1a95",
         ("attack", None): "61b2a9019e56ae8dcc3b",
-        ("behavior", "attack"): "7822041b9697faa90378",
+        ("behavior", "attack"): "98c64b3de2035277d173",
         ("geometry", "attack"): "2dafbecc6dcd35e44111",
         ("attention", "attack"): "e0135966315468689374",
         ("shortlist", None): "4c8dd4607c9640b4d2ba",

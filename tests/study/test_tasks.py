@@ -1,12 +1,14 @@
 import re
+from datetime import datetime
 
 import pandas as pd
 import pytest
 from distributed import Client
 
 import perturbprop as pp
+from perturbprop.analyses.patching import sweep
 from perturbprop.cli import main
-from perturbprop.study import cluster
+from perturbprop.study import cluster, plan
 from tests.chat import tiny_chat
 from tests.studies import HOSTILE, assert_same_tables, watch_units
 
@@ -28,8 +30,8 @@ def folder(tmp_path_factory):
 
 def asking(folder, **changes):
     settings = {"task": ROWS, "template": "{question}", "perturbations": ["split", "homoglyph"], "edits": 1}
-    sweep = {"broken": True, "passages": 20, "component": "residual", "by_position": "marks"}
-    settings |= {"only": "{keyword}", "marks": {"W": "{keyword}", "END": -1}, "patching": sweep}
+    patching = {"broken": True, "passages": 20, "component": "residual", "by_position": "marks"}
+    settings |= {"only": "{keyword}", "marks": {"W": "{keyword}", "END": -1}, "patching": patching}
     return pp.Study(models=folder, **{key: value for key, value in (settings | changes).items() if value is not None})
 
 
@@ -109,8 +111,10 @@ def test_from_the_command_line(folder, tmp_path, capsys):
 
 def test_own_pairs_bring_their_answers_and_marks(model, tmp_path):
     rows = [{"clean": "Al met Jo and", "perturbed": "Al met Bo and", "correct": " left at once", "name": "Jo"}]
-    sweep = {"metrics": "answer_logprob", "component": "mlp", "positions": "N"}
-    study = pp.Study(models=model, pairs=rows, marks={"N": "{name}"}, analyses=["answers", "patching"], patching=sweep)
+    patching = {"metrics": "answer_logprob", "component": "mlp", "positions": "N"}
+    study = pp.Study(
+        models=model, pairs=rows, marks={"N": "{name}"}, analyses=["answers", "patching"], patching=patching
+    )
     results = study.run(tmp_path, progress=False)
     assert results.patching.frame["clean"][0] == pytest.approx(results.answers.frame["logprob_clean"][0], abs=1e-3)
 
@@ -124,6 +128,9 @@ def test_own_pairs_bring_their_answers_and_marks(model, tmp_path):
         ({"task": pp.load_task(ROWS), "chat": True}, "give chat to load_task"),
         ({"task": "sample", "only": "{word}"}, "no other column 'word'"),
         ({"analyses": "answers"}, "needs answers"),
+        ({"task": "sample", "judge": print}, "only chooses"),
+        ({"patching": {"top": 3}}, "method='screened'"),
+        ({"analyses": "circuit", "circuit": {"method": "exact", "steps": 3}}, "method='integrated'"),
         ({"edits": 1, "rates": 0.1}, "give one of them"),
         ({"edits": 1, "perturbations": "shuffle"}, "no separate edits"),
         ({"only_pattern": "("}, "no regular expression"),
@@ -132,3 +139,33 @@ def test_own_pairs_bring_their_answers_and_marks(model, tmp_path):
 def test_bad_settings(settings, message, tmp_path):
     with pytest.raises(pp.InputError, match=message):
         pp.Study(models="no-such-model", **settings).run(tmp_path)
+
+
+def test_prompts_of_another_date_are_never_mixed_in(folder, tmp_path, monkeypatch, no_report):
+    study = pp.Study(models=folder, task=ROWS[:2], chat=True, perturbations="swap", analyses="answers")
+    study.run(tmp_path, progress=False)
+    computed = watch_units(monkeypatch)
+    monkeypatch.setattr(plan, "CHAT_DATE", datetime(2030, 1, 1))
+    with pytest.warns(UserWarning, match="chat date"):
+        study.run(tmp_path, progress=False)
+    assert {unit.series.kind for unit in computed} == {"pairs", "answers"}
+
+
+def test_a_study_whose_whole_table_is_too_large_is_refused(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "MOST_ROWS", 200)
+    with pytest.raises(pp.InputError, match="would have 480 rows"):
+        pp.Study(models=model, task=ROWS, perturbations=["swap", "case"], analyses="patching").run(tmp_path)
+    assert not (tmp_path / "units" / "patching").exists()
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_the_flags_of_a_sweep_reach_a_circuit(folder, tmp_path, in_file):
+    (tmp_path / "study.toml").write_text('analyses = "circuit"')
+    chosen = [str(tmp_path / "study.toml")] if in_file else ["--analysis", "circuit"]
+    flags = "--metric clean_nll --method attribution --patch-passages 2 --perturbation token --max-tokens 8"
+    with pytest.raises(SystemExit) as stopped:
+        main(["run", *chosen, *flags.split(), "--model", folder, "--out", str(tmp_path / "out")])
+    assert stopped.value.code == 0
+    study = pp.load_study(tmp_path / "out")
+    assert study.circuit.frame.loc[0, ["metric", "n"]].tolist() == ["clean_nll", 2]
+    assert study.manifest["settings"]["circuit"]["method"] == "attribution"

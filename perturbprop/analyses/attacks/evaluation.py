@@ -13,6 +13,7 @@ from perturbprop.errors import InputError, check_count
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.results.attacks import AttackComparison, ShortlistAblation
 from perturbprop.results.conclusions import ATTACK, CONTROL
+from perturbprop.results.table import CONDITION
 
 
 def compare_attack(model: ModelLike, attack: Pairs, control: Pairs, *, progress: bool = True) -> AttackComparison:
@@ -36,7 +37,8 @@ def compare_attack(model: ModelLike, attack: Pairs, control: Pairs, *, progress:
     controls = {pair.sample: pair.clean_text for pair in control}
     if any(controls.get(pair.sample, pair.clean_text) != pair.clean_text for pair in attack):
         raise InputError("The attack and the control have different clean texts: pass both results of one hotflip.")
-    conditions = [replace(attack, perturbation=ATTACK), replace(control, perturbation=CONTROL, rate=attack.rate)]
+    control = replace(control, perturbation=CONTROL, rate=attack.rate, edits=attack.edits)
+    conditions = [replace(attack, perturbation=ATTACK), control]
     result = compare(model, conditions, levels=["behavior", "geometry"], generate=0, progress=progress)
     return AttackComparison.of(result)
 
@@ -68,6 +70,6 @@ def shortlist_ablation(
 
 def shortlist_rows(model: Model, attack: Pairs, candidates: int) -> pd.DataFrame:
     behavior = compare(model, attack, levels="behavior", generate=0, progress=False).behavior.to_frame()
-    columns = ["model", "perturbation", "rate", "sample", "nll_clean", "nll_perturbed", "untouched_nll_delta"]
+    columns = [*CONDITION, "sample", "nll_clean", "nll_perturbed", "untouched_nll_delta"]
     costs = {name: [sum(step[name] for step in pair.steps) for pair in attack] for name in ("evaluated", "seconds")}
     return behavior[columns].assign(candidates=candidates, **costs)

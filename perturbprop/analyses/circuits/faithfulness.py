@@ -1,5 +1,6 @@
 """`faithfulness`: how much of the model's behavior a set of edges keeps on its own."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -61,6 +62,10 @@ def faithfulness(
         check_choice("rank", rank, ("absolute", "signed"))
     else:
         circuit = rank
+    if not isinstance(circuit, Circuit):
+        circuit = _ends_of(circuit)
+        if isinstance(rank, str) and rank == "signed":
+            raise InputError("rank='signed' needs scores, and a list of edges has none: drop it, or pass the circuit.")
     with model.session() as engine:
         stream = Stream(engine, model.name)
         graph, everything = stream.graph, np.argwhere(stream.graph.mask)
@@ -100,13 +105,27 @@ def _kept(graph: Graph, edges: Ranking) -> Mask:
     return graph.pruned(mask)
 
 
-def _listed(graph: Graph, edges: Edges) -> Ranking:
-    places = []
+def _ends_of(edges: Any) -> list[tuple[str, str]]:
+    """The names of each listed edge's sender and receiver."""
+    found = []
     for edge in as_list(edges):
         ends = [end.strip() for end in edge.split("->")] if isinstance(edge, str) else as_list(edge)
-        if len(ends) != 2:
-            raise InputError(f"{edge!r} is not an edge: give ('a0.h0', 'logits'), or 'a0.h0->logits'.")
-        places.append(graph.place(*ends))
+        if len(ends) != 2 or not all(isinstance(end, str) for end in ends):
+            what = (
+                reprlib.Repr(maxlevel=1).repr(edge)
+                if isinstance(edge, str | tuple | list)
+                else f"a {type(edge).__name__}"
+            )
+            raise InputError(
+                f"The circuit holds {what}, which is not an edge: give the result of find_circuit, or a list of "
+                "edges such as ('a0.h0', 'logits') or 'a0.h0->logits'."
+            )
+        found.append((ends[0], ends[1]))
+    return found
+
+
+def _listed(graph: Graph, edges: Edges) -> Ranking:
+    places = [graph.place(*ends) for ends in edges]
     return np.array(list(dict.fromkeys(places)), dtype=int).reshape(-1, 2)
 
 

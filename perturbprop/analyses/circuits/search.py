@@ -14,11 +14,14 @@ from perturbprop.engine.model import Model, ModelLike, as_model
 from perturbprop.errors import InputError, check_choice, check_count
 from perturbprop.graph.edges import name_of
 from perturbprop.inputs.pairs import Pairs
+from perturbprop.maths.ranges import ANY, Range
 from perturbprop.maths.stats import Moments
 from perturbprop.metrics.given import MetricLike
 from perturbprop.results.circuits import Circuit, recoveries
+from perturbprop.results.ranges import recovery_range
 
 EdgeMethod = Literal["integrated", "attribution", "exact"]
+_EXACT_COLUMNS = {"recovery": "exact_recovery", "ci_low": "exact_low", "ci_high": "exact_high", "score": "exact_score"}
 
 
 def edge_sweep(model: Model, pairs: Pairs, metric: MetricLike, **options: Any) -> Sweep:
@@ -37,7 +40,7 @@ def find_circuit(
     metric: MetricLike = "kl",
     *,
     method: EdgeMethod = "integrated",
-    steps: int = 5,
+    steps: int | None = None,
     verify: int = 100,
     progress: bool = True,
 ) -> Circuit:
@@ -49,7 +52,7 @@ def find_circuit(
         metric: One metric, as for `patch`. Every method but `exact` needs its gradient.
         method: `attribution` takes one gradient, on the clean run. `integrated` averages several between the two
             inputs, and is the more reliable. `exact` runs the model once for every edge.
-        steps: How many gradients `integrated` averages.
+        steps: How many gradients `integrated` averages, by default 5.
         verify: How many of the strongest edges are also patched exactly.
         progress: Whether to show a progress bar.
 
@@ -63,27 +66,26 @@ def find_circuit(
     check_choice("method", method, ("integrated", "attribution", "exact"))
     check_count("verify", verify, least=0)
     model = as_model(model)
-    sweep = edge_sweep(model, pairs, metric, method=method, steps=steps)
+    sweep = edge_sweep(model, pairs, metric, method=method, **({} if steps is None else {"steps": steps}))
     with model.session() as engine:
         stream = Stream(engine, model.name)
         graph = stream.graph
 
         def exactly(indices: np.ndarray, description: str) -> pd.DataFrame:
             work = exact_work(stream, [(edge,) for edge in graph.edges(indices)], description)
-            return _summed(sweep, engine, work, progress)
+            return _summed(sweep, engine, work, progress, recovery_range(sweep.metrics[0].name, sweep.spec.direction))
 
         if method == "exact":
             engine.expect_heavy_use()
             frame = exactly(np.arange(graph.mask.sum()), "edges")
         else:
-            frame = _summed(
-                sweep, engine, EdgeEstimates(stream, steps if method == "integrated" else None).work(), progress
-            )
+            estimates = EdgeEstimates(stream, sweep.spec.steps if method == "integrated" else None)
+            frame = _summed(sweep, engine, estimates.work(), progress)
         order = np.argsort(-frame["score"].abs().to_numpy(), kind="stable")
         checked = frame if method == "exact" else frame[:0]
         if verify and method != "exact":
             checked = exactly(order[:verify], "verify").set_index(order[:verify])
-    exact = checked[["recovery", "ci_low", "ci_high"]].set_axis(["exact_recovery", "exact_low", "exact_high"], axis=1)
+    exact = checked[list(_EXACT_COLUMNS)].rename(columns=_EXACT_COLUMNS)
     ends = {
         role: pd.Categorical.from_codes(codes, list(map(name_of, nodes)))
         for role, nodes, codes in zip(
@@ -95,7 +97,7 @@ def find_circuit(
     return Circuit(rows, {**sweep.describe(engine, engine.precision), "method": method})
 
 
-def _summed(sweep: Sweep, engine: Engine, work: Work, progress: bool) -> pd.DataFrame:
+def _summed(sweep: Sweep, engine: Engine, work: Work, progress: bool, within: Range = ANY) -> pd.DataFrame:
     """Each target's recovery, from running sums over the pairs."""
     moments, gaps, noises = Moments(), [], []
     for outcome in sweep.outcomes(engine, work, progress):
@@ -104,4 +106,4 @@ def _summed(sweep: Sweep, engine: Engine, work: Work, progress: bool) -> pd.Data
             moments.add(outcome.patched[None, :, 0, 0] - clean, np.array([[perturbed - clean]]))
             gaps.append(perturbed - clean)
             noises.append(sweep.noise(engine, outcome.baselines)[0])
-    return recoveries(moments, np.array(gaps), float(np.mean(noises)))
+    return recoveries(moments, np.array(gaps), float(np.mean(noises)), within)

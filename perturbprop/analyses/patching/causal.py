@@ -7,7 +7,7 @@ import numpy as np
 
 from perturbprop.analyses.patching.exact import Exact
 from perturbprop.analyses.patching.specification import Ablation, Direction, Specification
-from perturbprop.analyses.patching.sweep import Sweep, Work
+from perturbprop.analyses.patching.sweep import Sweep, Work, check_rows
 from perturbprop.engine.architecture import layers_with
 from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError, check_count
@@ -23,7 +23,7 @@ def causal_test(
     model: ModelLike,
     pairs: Pairs,
     scores: Any,
-    score: Score = "copying",
+    score: Score | None = None,
     *,
     k: Sequence[int] | None = None,
     n_random: int = 99,
@@ -42,7 +42,7 @@ def causal_test(
         model: A `Model` or a `TransformerBridge`.
         pairs: The clean and perturbed texts.
         scores: The result of `head_scores`, or any [layer, head] tensor.
-        score: Which of the head scores ranks the heads.
+        score: Which of the head scores ranks the heads, by default `copying`.
         k: The sizes of the sets, by default 1, 2, 4, 8 and 16.
         n_random: How many random sets of each size. The smallest p-value is 2 / (n_random + 1).
         metric: As for `patch`.
@@ -62,7 +62,13 @@ def causal_test(
     check_count("n_random", n_random)
     check_count("seed", seed, least=0)
     shape = (model.n_layers, model.n_heads)
-    values = scores.matrix(score) if isinstance(scores, HeadScores) else as_matrix(scores)
+    if isinstance(scores, HeadScores):
+        name: str = score or "copying"
+        values = scores.matrix(name)
+    elif score is None:
+        name, values = "given", as_matrix(scores)
+    else:
+        raise InputError(f"score={score!r} chooses among the scores of head_scores, and a tensor has one: drop it.")
     attending = layers_with(model.bridge, "z")
     if values.shape != shape or np.isnan(values[attending]).any():
         raise InputError(f"The scores must be {shape[0]} layers by {shape[1]} heads, with none missing.")
@@ -70,6 +76,7 @@ def causal_test(
     sizes = [size for size in (1, 2, 4, 8, 16) if size <= count] if k is None else sorted(set(np.ravel(k).tolist()))
     if not sizes or not all(isinstance(size, int) and 1 <= size <= count for size in sizes):
         raise InputError(f"k={k!r} must hold whole numbers from 1 to {count}.")
+    check_rows(sweep.count_rows((n_random + 1) * len(sizes)))
 
     layers, heads = np.divmod(np.argsort(-values, axis=None, kind="stable"), model.n_heads)
     rng, identity = np.random.default_rng(seed), np.indices(shape)[1]
@@ -91,5 +98,4 @@ def causal_test(
             for outcome in sweep.outcomes(engine, work, progress)
         ).drop(columns="position")
     top = [f"{layer}.{head}" for layer, head in zip(layers[: sizes[-1]], heads, strict=False)]
-    name = score if isinstance(scores, HeadScores) else "given"
     return CausalTest(frame, {**sweep.describe(engine, engine.precision), "score": name, "heads": top})

@@ -13,7 +13,7 @@ from perturbprop.analyses.patching.estimates import Estimates
 from perturbprop.analyses.patching.exact import Chosen, Exact, Target
 from perturbprop.analyses.patching.screening import merge_verified, screen
 from perturbprop.analyses.patching.specification import Ablation, Direction, Specification
-from perturbprop.analyses.patching.sweep import Sweep, Work
+from perturbprop.analyses.patching.sweep import Sweep, Work, check_rows
 from perturbprop.engine.architecture import unit_counts
 from perturbprop.engine.model import PRECISIONS, ModelLike, Precision, as_model
 from perturbprop.errors import InputError, check_choice, check_count
@@ -43,8 +43,8 @@ def patch(
     direction: Direction = "clean_to_perturbed",
     ablation: Ablation | None = None,
     mean_over: Pairs | None = None,
-    top: int = 20,
-    steps: int = 5,
+    top: int | None = None,
+    steps: int | None = None,
     generate: int = 32,
     precision: Precision | None = None,
     progress: bool = True,
@@ -60,8 +60,8 @@ def patch(
         method: `exact` runs every patch. `attribution` estimates all from one gradient, and `integrated` from
             several. `screened` estimates, and then runs the largest.
         layers: The layers to patch, by default all.
-        heads: Head numbers, taken in every chosen layer, or (layer, head) pairs. For `k` and `v` under grouped-query
-            attention, they count key/value heads.
+        heads: Head numbers such as `[1, 2]`, taken in every chosen layer; or one `(layer, head)` pair, or a list of
+            them. For `k` and `v` under grouped-query attention, they count key/value heads.
         neurons: Likewise, for `neuron`.
         together: Patch the whole selection as one set.
         receivers: Path patching: only these see the patch, named as in `a9.h6<q>`, `m8` and `logits`.
@@ -69,21 +69,25 @@ def patch(
         by_position: Patch one position at a time, or with `marks` one mark at a time.
         direction: `clean_to_perturbed` asks what restores the perturbed run, and the other what breaks the clean one.
         ablation: Patch in zero, the mean, or the mean at each position, and not the other run's values.
-        mean_over: The pairs to average, by default `pairs`. Their side is the one that `direction` patches into.
-        top: How many cells of each metric screening runs exactly.
-        steps: How many gradients `integrated` averages.
+        mean_over: The pairs that an ablation by a mean averages, by default `pairs`. Their side is the one that
+            `direction` patches into.
+        top: How many cells of each metric screening runs exactly, by default 20.
+        steps: How many gradients `integrated` averages, by default 5.
         generate: The length of the continuations of `generation_divergence`.
         precision: Overrides the model's.
         progress: Whether to show a progress bar.
 
     Returns:
         One row per pair, cell and metric. Its `summary()` has each cell's recovery, and `plot()` the heatmap.
+        A sweep of over 5 million rows is refused.
 
     Example:
         >>> pp.patch(model, pairs, "kl", component=["q", "k", "v"], method="screened").plot()
     """
     given = dict(locals())
-    spec = Specification(**{name: given[name] for name in Specification.model_fields})
+    spec = Specification(**{name: given[name] for name in Specification.model_fields if given[name] is not None})
+    if mean_over is not None and not spec.needs_means:
+        raise InputError("mean_over= gives the pairs that an ablation averages: drop it, or add ablation='mean'.")
     model = as_model(model)
     check_choice("precision", precision or model.precision, PRECISIONS)
     check_count("generate", generate)
@@ -91,7 +95,8 @@ def patch(
     nodes, known = spec.nodes(model.n_layers, counts), model.bridge.hook_dict
     if not any(node.hook in known for node in nodes):
         raise InputError(f"{model.name} has no {nodes[0].component} in these layers: choose another component.")
-    integrated = steps if spec.estimator == "integrated" else None
+    check_rows(sweep.count_rows(1 if together else len(nodes)))
+    integrated = spec.steps if spec.estimator == "integrated" else None
 
     with model.session() as engine:
         stream = Stream(engine, model.name) if spec.receivers else None
@@ -131,7 +136,7 @@ def patch(
         if frame.empty:
             raise InputError(f"No pair has an aligned position among positions={positions!r}: see pair.alignment.")
         if spec.method == "screened":
-            roles = screen(frame, [group[0].site.screening == "exact" for group in groups], top, spec.into)
+            roles = screen(frame, [group[0].site.screening == "exact" for group in groups], spec.top, spec.into)
             verified, ran = exactly(len({target for target, _ in roles}), lambda *cell: cell in roles)
             frame = merge_verified(frame, verified, roles)
     whole = {

@@ -1,9 +1,10 @@
 """What a sweep patches, where, and with which values. Python, study files, flags and units' keys all use this."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from numbers import Integral
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from perturbprop.errors import InputError, check_index
 from perturbprop.graph.sites import SITES, Component, Method, Node
@@ -14,8 +15,25 @@ if TYPE_CHECKING:
 
 Direction = Literal["clean_to_perturbed", "perturbed_to_clean"]
 Ablation = Literal["zero", "mean", "position_mean"]
+
+
+def _pair_as_one(given: Any) -> Any:
+    """`(9, 6)` is one head, as it is inside a list. Several head numbers are written `[9, 6]`."""
+    is_pair = isinstance(given, tuple) and len(given) == 2 and all(isinstance(part, Integral) for part in given)
+    return [given] if is_pair else given
+
+
 # A number stands for that head or neuron in every chosen layer, and a (layer, number) pair for one layer's.
-Units = Annotated[list[int | tuple[int, int]], *SEVERAL]
+Units = Annotated[list[int | tuple[int, int]], *SEVERAL, BeforeValidator(_pair_as_one)]
+
+
+def check_steps_apply(method: str) -> None:
+    """Refuse a number of steps that the user gave to a method which has none."""
+    if method != "integrated":
+        raise InputError(
+            f"steps= counts the gradients that 'integrated' averages, and this is {method!r}: "
+            "drop it, or use method='integrated'."
+        )
 
 
 class Specification(Settings):
@@ -58,10 +76,34 @@ class Specification(Settings):
             raise InputError("A path carries the other run's values, and an ablation has none: drop one of the two.")
         return self
 
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if "top" in self.model_fields_set and self.method != "screened":
+            raise InputError("top= counts the cells that screening verifies: drop it, or use method='screened'.")
+        if "steps" in self.model_fields_set:
+            check_steps_apply(self.estimator)
+        if self.layers is None:
+            return self
+        for key in ("heads", "neurons"):
+            for unit in getattr(self, key) or ():
+                if isinstance(unit, tuple) and unit[0] not in self.layers:
+                    raise InputError(f"{key}= lists {unit}, but layers= lacks {unit[0]}: add it, or drop layers=.")
+        if self.layers != [0] and all(SITES[component].first_layer_only for component in self.component):
+            raise InputError("The embedding comes before layer 0 and nowhere else: drop layers=, or patch 'residual'.")
+        return self
+
+    @property
+    def needs_means(self) -> bool:
+        return self.ablation in ("mean", "position_mean")
+
     @property
     def into(self) -> int:
         """The side that is run with patches: 1 for perturbed, 0 for clean."""
         return int(self.direction == "clean_to_perturbed")
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments of `patch` that were given."""
+        return self.model_dump(include=Specification.model_fields.keys() & self.model_fields_set)
 
     @property
     def estimator(self) -> Method:
@@ -100,7 +142,5 @@ class Specification(Settings):
                 check_index("layer", own[0][0], n_layers)
                 check_index(site.unit.replace("kv_", "key/value "), own[0][1], counts[site.unit])
                 chosen.update(own)
-            nodes += [Node(site.name, *place) for place in sorted(chosen) if place[0] in layers]
-        if not nodes:
-            raise InputError("The selection is empty: give at least one component, layer and head.")
+            nodes += [Node(site.name, *place) for place in sorted(chosen)]
         return nodes

@@ -29,6 +29,16 @@ from perturbprop.progress import progress_bar
 _NOISE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FLOAT32_NOISE = 1e-3
 NO_COMPONENT = "this layer has no such component"
+MOST_ROWS = 5_000_000  # making and summarizing a table of this size takes a few gigabytes
+
+
+def check_rows(count: int, what: str = "This sweep") -> None:
+    """Refuse a table that would not fit in memory, before anything is run."""
+    if count > MOST_ROWS:
+        raise InputError(
+            f"{what} would have {count:,} rows, one for each pair, cell and metric, and the limit is {MOST_ROWS:,}: "
+            "choose fewer layers, heads, neurons, positions or pairs."
+        )
 
 
 class Share(NamedTuple):
@@ -45,6 +55,7 @@ class Outcome(NamedTuple):
 
     pair: Pair
     places: list[Place]
+    tokens: list[str]  # in a sweep by position, the clean token at each place
     baselines: Float[np.ndarray, "side metric"]
     patched: Values
     present: Bool[np.ndarray, "place metric"]  # a metric that reads the end, or an answer, has places that others lack
@@ -87,6 +98,13 @@ class Sweep:
                 "as they tokenize differently: patch 'q' and 'k', or use pairs that are aligned by index."
             )
 
+    def count_rows(self, targets: int) -> int:
+        """The rows of a sweep over so many targets, apart from any for the positions of an answer."""
+        places = len(self.pairs)
+        if self.spec.by_position:
+            places = sum(len(Trial(pair, pair, [], self.spec).places) for pair in self.pairs)
+        return targets * places * len(self.metrics)
+
     def _shares(self, pair: Pair, engine: Engine) -> list[Share]:
         # Metrics share a trial if they run the same tokens. Making the last positions patchable must not change the
         # metrics that do not read them.
@@ -123,7 +141,7 @@ class Sweep:
             yield chunk
 
     def outcomes(self, engine: Engine, work: Work, progress: bool) -> Iterator[Outcome]:
-        means = ablation_values(engine, self.mean_over, self.spec, work.names)
+        means = ablation_values(engine, self.pairs, self.mean_over, self.spec, work.names)
         with progress_bar(len(self.pairs), work.description, progress) as bar:
             for chunk in self._chunks(engine, work):
                 trials = list(dict.fromkeys(share.trial for shares in chunk for share in shares))
@@ -148,7 +166,8 @@ class Sweep:
             term[:, own], present[own, metric] = values[trial][..., column], True
             patched[..., metric] += weight * term
             baselines[:, metric] += weight * trial.baselines[:, column]
-        return Outcome(shares[0].trial.prompt, list(places), baselines, patched, present)
+        tokens = _tokens_at(places, [share.trial for share in shares]) if self.spec.by_position is True else []
+        return Outcome(shares[0].trial.prompt, list(places), tokens, baselines, patched, present)
 
     def noise(self, engine: Engine, baselines: Float[np.ndarray, "side metric"]) -> Float[np.ndarray, " metric"]:
         scale = np.where([metric.relative for metric in self.metrics], np.fmax(*abs(baselines)), 1)
@@ -162,7 +181,7 @@ class Sweep:
         if self.spec.by_position == "marks":
             where = {"position": None, "mark": places}
         elif self.spec.by_position:
-            where["token"] = np.array(outcome.pair.clean_labels, dtype=object)[places.astype(int)]
+            where["token"] = np.array(outcome.tokens, dtype=object)[:, None]
         rows = broadcast(
             sample=outcome.pair.sample,
             **{name: np.asarray(values)[:, None, None] for name, values in labels.items()},
@@ -185,3 +204,15 @@ class Sweep:
         settings = self.spec.model_dump(include={"direction", "ablation", "positions", "receivers"})
         about = {"precision": precision, "protocol": self.pairs.protocol, "excluded": len(self.pairs.excluded)}
         return self.model.describe(engine) | about | settings
+
+
+def _tokens_at(places: Iterable[Place], trials: Sequence[Trial]) -> list[str]:
+    """The clean token at each position. After the prompt, each answer that is scored has its own, as in `Bu|La`."""
+    prompt_length = len(trials[0].prompt.clean_tokens)
+    sequences = [trial.pair.clean_labels for trial in trials]
+    tokens = []
+    for place in places:
+        assert isinstance(place, int)
+        position = place + prompt_length if place < 0 else place
+        tokens.append("|".join(dict.fromkeys(labels[position] for labels in sequences if position < len(labels))))
+    return tokens

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from perturbprop.analyses.conditions import checked_conditions
+from perturbprop.analyses.conditions import checked_conditions, in_order_of
 from perturbprop.analyses.tasks.scoring import Candidates, Written, greedy_answers, log_probabilities
 from perturbprop.analyses.tasks.sharing import common_start, resuming, samples_at_once
 from perturbprop.engine.activations import Run
@@ -61,6 +61,10 @@ def evaluate(
         raise InputError(f"judge must be a function of a text and the accepted answers, not {type(judge).__name__}.")
     if any(pair.correct is None for condition in conditions for pair in condition):
         raise InputError("These pairs have no answers: perturb a task from pp.load_task, or give your own correct=.")
+    if judge is not None and not any(map(has_written_answers, conditions)):
+        raise InputError(
+            "judge grades written answers, and here the model only chooses: drop it, or give load_task choices=False."
+        )
 
     samples = sorted({pair.sample for condition in conditions for pair in condition})
     found: dict[int, list[dict[str, Any]]] = defaultdict(list)
@@ -72,38 +76,50 @@ def evaluate(
                 found[index].append(row)
             bar.update(done)
     frames = [
-        pd.DataFrame([{"model": model.name, **one.condition, **row} for row in found[i]])
+        in_order_of(one, pd.DataFrame([{"model": model.name, **one.condition, **row} for row in found[i]]))
         for i, one in enumerate(conditions)
     ]
     excluded = sum(len(condition.excluded) for condition in conditions)
     return Answers(pd.concat(frames, ignore_index=True), {**model.describe(engine), "excluded": excluded})
 
 
+def has_written_answers(pairs: Pairs) -> bool:
+    """Whether the model writes any of these answers, as opposed to choosing them all."""
+    return any(len(pair.candidates) == 1 for pair in pairs)
+
+
 class _Key(NamedTuple):
     """How one pair's answers are scored and graded."""
 
     texts: tuple[str, ...]  # the choices, or else the accepted answers
-    correct: int
-    chooses: bool
-    chat: bool
     ids: tuple[tuple[int, ...], ...]  # of each choice, or else of the first accepted answer
+    correct: int
+    wrong: tuple[bool, ...]  # of each choice. One that repeats the correct choice is not wrong.
+    chat: bool
+
+    @property
+    def chooses(self) -> bool:
+        return len(self.ids) > 1
 
     @classmethod
     def of(cls, pair: Pair, context: int) -> "_Key":
-        given = pair.choices or [answer for answer in (pair.correct, pair.incorrect) if answer is not None]
+        given = pair.candidates
         ids = tuple(tuple(pair.answer_ids(answer)) for answer in given)
         if not all(0 < len(one) <= context + 1 - max(map(len, pair.tokens)) for one in ids):
             raise InputError(
                 f"An answer of sample {pair.sample} is empty, or outgrows the context of {context} tokens."
             )
         texts = tuple(one if isinstance(one, str) else pair.vocabulary.label([one]) for one in given)
+        assert pair.correct is not None
+        correct = given.index(pair.correct)
+        wrong = tuple(one in pair.wrong_answers and own != ids[correct] for one, own in zip(given, ids, strict=True))
         if pair.prompt is None:
             # A chat that the user wrote out shows by its special tokens, of which a passage has only the BOS.
-            return cls(
-                texts, 0, len(ids) > 1, bool(pair.vocabulary.is_markup(pair.clean_tokens[1:].numpy()).any()), ids
-            )
+            return cls(texts, ids, correct, wrong, bool(pair.vocabulary.is_markup(pair.clean_tokens[1:].numpy()).any()))
         question = pair.prompt.question
-        return cls(pair.choices or question.accepted, question.answer or 0, len(ids) > 1, question.chat, ids)
+        if given == [question.correct]:
+            texts = question.accepted
+        return cls(texts, ids, correct, wrong, question.chat)
 
 
 class _Examiner:
@@ -112,7 +128,7 @@ class _Examiner:
         self.conditions = [{pair.sample: pair for pair in condition} for condition in conditions]
         pairs = [pair for condition in conditions for pair in condition]
         self.start = common_start(engine, [pair.clean_tokens for pair in pairs], engine.prefix_names)
-        lengths = [max(map(len, pair.tokens)) + (0 if pair.choices else generate) for pair in pairs]
+        lengths = [max(map(len, pair.tokens)) + (0 if len(pair.candidates) > 1 else generate) for pair in pairs]
         self.batch_size = samples_at_once(engine, lengths, self.start, engine.prefix_names)
 
     def batch(self, samples: Sequence[int]) -> tuple[int, list[tuple[int, dict[str, Any]]]]:
@@ -162,8 +178,8 @@ class _Examiner:
         chosen, normalized = int(scores.argmax()), int((scores / list(map(len, key.texts))).argmax())
         return reply | {
             "answer": key.texts[chosen],
-            "correct": chosen == key.correct,
-            "correct_normalized": float(normalized == key.correct),
+            "correct": not key.wrong[chosen],
+            "correct_normalized": float(not key.wrong[normalized]),
             "choice_logprobs": scores.tolist(),
         }
 
@@ -174,7 +190,7 @@ def _row(pair: Pair, key: _Key, *replies: Reply) -> dict[str, Any]:
     return {
         "sample": pair.sample,
         **{f"question_{side}": text for side, text in zip(SIDES, questions, strict=True)},
-        "edits": "; ".join(" → ".join(pair.spelling(word)) for word in pair.edited_words),
+        "edited_words": "; ".join(" → ".join(pair.spelling(word)) for word in pair.edited_words),
         "expected": key.texts[key.correct],
         **{f"{name}_{side}": reply[name] for name in replies[0] for side, reply in zip(SIDES, replies, strict=True)},
         "added_tokens": len(pair.perturbed_tokens) - len(pair.clean_tokens),

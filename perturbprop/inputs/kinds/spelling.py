@@ -173,5 +173,5 @@ KINDS = [
     Perturbation("case", case, "text", False, 1, "Flips the case of letters."),
     Perturbation("space", space, "text", False, 1, "Puts a space inside words, or removes the one between them."),
     Perturbation("homoglyph", homoglyph, "text", False, 1, "Replaces letters by look-alikes from another script."),
-    Perturbation("split", split, "text", False, 1, "Keeps the text, and tokenizes words as two parts."),
+    Perturbation("split", split, "text", False, 2, "Keeps the text, and tokenizes words as two parts."),
 ]

@@ -3,7 +3,7 @@
 A finding picks the largest of many measurements, which favours chance. So each claim's p-value is first multiplied by
 the number of measurements searched (Bonferroni), and Holm's procedure is then run over all of a report's findings.
 Within a finding, a claim is tested only once those before it hold, which costs nothing further. The chance that a
-report makes any false claim is then at most 5%, as far as the t-tests hold.
+report makes any false claim is then at most 5%, as far as the tests hold.
 """
 
 from collections.abc import Sequence
@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from scipy.stats import t as student
 
 from perturbprop.maths import stats
+from perturbprop.maths.ranges import ANY, Range
+from perturbprop.results.amounts import AMOUNT
 from perturbprop.results.figures.style import name_of
 
 LEVEL = 0.05
+KIND = ["perturbation", *AMOUNT]  # the columns that tell one model's conditions apart
 
 
 class Claim(NamedTuple):
@@ -69,23 +71,20 @@ def searched(p_value: float, among: int) -> float:
     return float(np.minimum(1, np.nan_to_num(p_value * among, nan=1)))
 
 
-def p_value_of(row: Any, null: float = 0) -> float:
-    """The t-test that goes with a mean's interval. The longer arm counts, since a share's may be cut at 0 or 1."""
-    half = max(row["ci_high"] - row["mean"], row["mean"] - row["ci_low"])
-    with stats.quiet():
-        size = np.abs(row["mean"] - null) / np.float64(half) * student.ppf(0.975, row["n"] - 1)
-    return float(2 * student.sf(size, row["n"] - 1))
-
-
-def closest_rival(values: Float[np.ndarray, "unit option"], top: int) -> tuple[int, float]:
+def closest_rival(values: Float[np.ndarray, "unit option"], top: int, lead: Range = ANY) -> tuple[int, float]:
     """The option that the largest in size is hardest to tell from, unit by unit, and the p-value for that.
 
-    Beating the closest rival in a two-sided test needs no correction for the number of options.
+    Beating the closest rival in a two-sided test needs no correction for the number of options. `lead` is the range of
+    one unit's value under one option less its value under another.
     """
     with stats.quiet():
-        sizes = values * np.sign(np.nanmean(values, 0))
+        means = np.nanmean(values, 0)
+        opposed = means * means[top] < 0
+        sizes = values * np.sign(means[top]) * np.where(opposed, -1, 1)
         leads = sizes[:, [top]] - sizes
-        p_values = np.where(np.nanmean(leads, 0) > 0, np.nan_to_num(stats.t_test(leads), nan=1), 1.0)
+        # Against an option of the other sign, a lead is a sum of two values, and so can be twice as large.
+        p_values = np.where(opposed, lead.of_differences.p_values(leads), lead.p_values(leads))
+        p_values = np.where(np.nanmean(leads, 0) > 0, np.nan_to_num(p_values, nan=1), 1.0)
     p_values[np.isnan(values).all(0) | (np.arange(values.shape[1]) == top)] = -1
     return int(p_values.argmax()), float(p_values.max())
 
@@ -100,4 +99,4 @@ def with_interval(row: Any, value: str = "mean", style: str = ".3g", unit: str =
 def condition_name(row: Any) -> str:
     if row["perturbation"] == "custom":
         return "your own edits"
-    return name_of({key: row[key] for key in ("perturbation", "rate")})
+    return name_of({key: row[key] for key in KIND})

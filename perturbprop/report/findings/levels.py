@@ -5,17 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from perturbprop.maths.ranges import ANY, Range
 from perturbprop.report.findings.claims import (
+    KIND,
     Claim,
     Finding,
     closest_rival,
     condition_name,
-    p_value_of,
     searched,
     with_interval,
 )
+from perturbprop.results.amounts import AMOUNT
 from perturbprop.results.conclusions import ATTACK, CONTROL
 from perturbprop.results.figures.style import name_of, words_for
+from perturbprop.results.ranges import range_of
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import describe, largest_first, matching, middle_rate, split, spread
 
@@ -32,16 +35,16 @@ def _contests(study: StudyTables, metric: str) -> Iterator[tuple[str, pd.DataFra
     """For each model: its conditions' means, which is largest in size, and the values by passage and condition."""
     for labels, rows in split(matching(study.disruption.frame, {"metric": metric}), ["model"]):
         ordinary = rows[~rows["perturbation"].isin([ATTACK, CONTROL])]
-        cells, values = spread(rows if ordinary.empty else ordinary, ["perturbation", "rate"], "value", "unit")
-        cells = cells.assign(**describe(values))
+        cells, values = spread(rows if ordinary.empty else ordinary, KIND, "value", "unit")
+        cells = cells.assign(**describe(values, range_of(metric)), p_value=range_of(metric).p_values(values))
         yield labels["model"], cells, int(cells["mean"].abs().argmax()), values
 
 
-def winner(cells: pd.DataFrame, top: int, values: np.ndarray, style: str = ".3g") -> list[Claim]:
+def winner(cells: pd.DataFrame, top: int, values: np.ndarray, style: str = ".3g", lead: Range = ANY) -> list[Claim]:
     """That one condition's change is larger than every other's."""
     if len(cells) < 2:
         return []
-    index, p_value = closest_rival(values, top)
+    index, p_value = closest_rival(values, top, lead)
     rival = f"{condition_name(cells.iloc[index])} ({cells['mean'].iloc[index]:{style}})"
     holds = f"That is clearly more than under any other condition; the closest is {rival}."
     return [Claim(p_value, holds, f"There is no clear difference from {rival}.")]
@@ -65,7 +68,7 @@ def behavior(study: StudyTables) -> Iterator[Finding]:
         if abs(row["mean"]) < ROUNDING:
             yield Finding("Behavior", model, ["Untouched tokens are predicted just as well as before."])
             continue
-        p_value, sign = searched(p_value_of(row), len(cells)), np.sign(row["mean"])
+        p_value, sign = searched(row["p_value"], len(cells)), np.sign(row["mean"])
         how, verb = ("harder", "rises") if sign > 0 else ("easier", "falls")
         claim = Claim(
             p_value,
@@ -88,9 +91,11 @@ def heads(study: StudyTables) -> Iterator[Finding]:
         if (overall := rows[rows["scope"] == "overall"]).empty:
             continue
         top, response = largest_first(overall, "spearman").iloc[0], words_for(labels["response"])
-        same = matching(rows, {**top[["perturbation", "rate", "score"]], "scope": "within_layer"})
+        same = matching(rows, {**top[[*KIND, "score"]], "scope": "within_layer"})
         within = "".join(f", and {rho:.2f} within layers" for rho in same["spearman"])
         score, way = words_for(top["score"]), "higher" if top["spearman"] > 0 else "lower"
+        if labels["response"] != "entropy_delta" and study.manifest["settings"]["patching"].get("broken"):
+            response += " on the broken questions"
         claim = Claim(
             searched(top["p_value"], len(overall)),
             f"Heads with a higher {score} score have a {way} {response} under {condition_name(top)}: "
@@ -108,17 +113,17 @@ def attack(study: StudyTables) -> Iterator[Finding]:
             rows[rows["metric"] == "nll_delta"].iloc[0],
             f"At {name_of({'rate': labels['rate']}) or 'these edits'}",
         )
-        sign, p_values = np.sign(nll["mean"]), [searched(p_value_of(row), 1) for _, row in rows.iterrows()]
+        sign = np.sign(nll["mean"])
         parts = [
             Claim(
-                p_value_of(nll),
+                nll["p_value"],
                 f"{at}, HotFlip leaves a {'higher' if sign > 0 else 'lower'} NLL than random edits in the same places, "
                 f"by {with_interval(nll, unit=' nats', sign=sign)}.",
                 f"{at}, there is no clear difference in NLL between HotFlip and random edits in the same places: "
                 f"{with_interval(nll, style='+.3g', unit=' nats')}.",
             ),
             Claim(
-                max(p_values) if (rows["mean"] > 0).all() else 1,
+                rows["p_value"].fillna(1).max() if (rows["mean"] > 0).all() else 1,
                 f"It is clearly worse on all {len(rows)} measures compared.",
             ),
         ]
@@ -128,9 +133,12 @@ def attack(study: StudyTables) -> Iterator[Finding]:
 def agreement(study: StudyTables) -> Iterator[Finding]:
     tables = study.conclusions
     for labels, rows in split(tables["misleading"], ["model"]) if "misleading" in tables else ():
-        p_values = np.nan_to_num([p_value_of(row) for _, row in rows.iterrows()], nan=1)
+        p_values = rows["p_value"].fillna(1).to_numpy()
         row = rows.iloc[p_values.argmin()]
-        sides = [condition_name({"perturbation": row[s], "rate": row[f"{s}_rate"]}) for s in ("first", "second")]
+        sides = [
+            condition_name({"perturbation": row[side], **{key: row[f"{side}_{key}"] for key in AMOUNT}})
+            for side in ("first", "second")
+        ]
         more, less = sides if row["verdict"] == "first" else sides[::-1]
         text = (
             f"One measure alone can mislead: the {words_for(row['metric'])} finds {more} more disruptive than {less}, "
@@ -139,22 +147,21 @@ def agreement(study: StudyTables) -> Iterator[Finding]:
         among = len(matching(tables["convergence"], labels))
         yield Finding("Across the levels", labels["model"], [Claim(searched(p_values.min(), among), text)])
     for labels, rows in split(tables["separability"], ["model"]) if "separability" in tables else ():
-        alone, together, gain = (row for _, row in rows[rows["rate"] == middle_rate(rows)].iterrows())
-        at, chance = f"At {name_of({'rate': alone['rate']})}", alone["chance"]
+        found = {row["features"]: row for _, row in matching(rows, {"rate": middle_rate(rows)}).iterrows()}
+        together, chance = found["all levels"], found["all levels"]["chance"]
+        at = f"At {name_of(dict(together[AMOUNT]))}"
         shares = f"{together['mean']:.0%} of held-out passages, where chance is {chance:.0%}"
-        told = p_value_of(together, chance) if together["mean"] > chance else 1
-        parts = [
-            Claim(
-                told,
-                f"{at}, the three levels together name the perturbation of {shares}.",
-                f"{at}, the measures do not clearly tell the perturbations apart: they name that of {shares}.",
-            ),
-            Claim(
-                p_value_of(gain),
-                f"Behavior alone does {'worse' if gain['mean'] > 0 else 'better'}, with {alone['mean']:.0%}.",
-                f"There is no clear difference from behavior alone, with {alone['mean']:.0%}.",
-            ),
-        ]
+        told = Claim(
+            together["p_value"] if together["mean"] > chance else 1,
+            f"{at}, the measures together name the perturbation of {shares}.",
+            f"{at}, the measures do not clearly tell the perturbations apart: they name that of {shares}.",
+        )
+        parts = [told]
+        if "gain" in found:
+            alone, gain = found["behavior"], found["gain"]
+            holds = f"Behavior alone does {'worse' if gain['mean'] > 0 else 'better'}, with {alone['mean']:.0%}."
+            otherwise = f"There is no clear difference from behavior alone, with {alone['mean']:.0%}."
+            parts.append(Claim(gain["p_value"], holds, otherwise))
         yield Finding("Across the levels", labels["model"], parts)
 
 

@@ -7,35 +7,61 @@ import numpy as np
 import pandas as pd
 
 from perturbprop.report.findings.claims import Claim, Finding, closest_rival, condition_name, searched, with_interval
-from perturbprop.results.figures.style import with_interval as interval_of
+from perturbprop.results.figures.effects import reason_of
 from perturbprop.results.figures.style import words_for
 from perturbprop.results.figures.sweeps import cell_name
-from perturbprop.results.patching import Ratios
+from perturbprop.results.recovery import Ratios
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import CONDITION, largest_first, matching, split
 
 _MOST_OF = 0.8  # the faithfulness at which a circuit's size is quoted
+CHOSEN_BY_OUTCOME = (
+    "These questions were chosen because their answers changed, and that choice alone makes a gap. So this shows "
+    "where their two runs differ, and not that the perturbation does harm in general, or acts there on other questions."
+)
 
 
 def sweeps(study: StudyTables) -> Iterator[Finding]:
-    for labels, rows in split(study.patching.summary(), ["model", "metric"]) if study.has("patching") else ():
-        value = "change" if "change" in rows else "recovery"
+    if not study.has("patching"):
+        return
+    value, options = study.patching.usual_value, study.manifest["settings"]["patching"]
+    for labels, rows in split(study.patching.summary(), ["model", "metric"]):
         if rows[value].isna().all():
-            # A cell with no pairs, such as a head of a layer without attention, has a reason that is only its own.
-            reason = rows.loc[rows["n"].idxmax(), "reason"]
-            text = f"No recovery of the {words_for(labels['metric'])} can be given: {reason}."
+            text = f"No recovery of the {words_for(labels['metric'])} can be given: {reason_of(rows)}."
             yield Finding("Patching", labels["model"], [text])
+            continue
+        if value == "change":
+            rows = rows.assign(ci_low=rows["change_low"], ci_high=rows["change_high"])
+        among = int(rows[value].notna().sum())
+        # A condition with only a pair or two has no interval, and its values are mostly noise.
+        rows = rows.dropna(subset="ci_low" if rows["ci_low"].notna().any() else value)
+        if options.get("broken"):
+            top = largest_first(rows, value).iloc[0]
+            yield Finding("Patching", labels["model"], [_on_broken(top, value, among, options), CHOSEN_BY_OUTCOME])
         else:
-            for parts in _sweep(study, interval_of(rows, value), value):
+            for parts in _claims(study, rows, value, among):
                 yield Finding("Patching", labels["model"], parts)
 
 
-def _sweep(study: StudyTables, rows: pd.DataFrame, value: str) -> Iterator[list[Claim]]:
-    options, among = study.manifest["settings"]["patching"], int(rows[value].notna().sum())
+def _on_broken(top: pd.Series, value: str, among: int, options: Mapping[str, Any]) -> str:
+    """A description, and no claim: a test would take the gap that the choice of questions made for an effect."""
+    measured = with_interval(top, value, "+.3g" if value == "change" else ".1%")
+    caution = f" The largest of {among:,} cells tends to be overstated." if among > 1 else ""
+    return (
+        f"On {top['n']} broken questions under {condition_name(top)}, the largest measured {value} of the "
+        f"{words_for(top['metric'])} is {measured}, {'exact' if top['exact'] else 'estimated'}, "
+        f"for {_cell(top, options)}.{caution}"
+    )
+
+
+def _evidence(row: pd.Series, among: int) -> float:
+    """The p-value of the best of so many cells. A share of the gap also needs a clear gap, and so an interval."""
+    return searched(row["p_value"], among) if pd.notna(row["ci_low"]) else 1
+
+
+def _claims(study: StudyTables, rows: pd.DataFrame, value: str, among: int) -> Iterator[list[Claim]]:
+    options = study.manifest["settings"]["patching"]
     counted = "passages" if study.patching.frame["seed"].nunique() > 1 else "pairs"
-    counted = "broken questions" if options.get("broken") else counted
-    # A condition that broke only a question or two has no interval, and its recoveries are mostly noise.
-    rows = rows.dropna(subset="ci_low" if rows["ci_low"].notna().any() else value)
     top, clearest = largest_first(rows, value).iloc[0], rows.sort_values("p_value", kind="stable").iloc[0]
     style = "+.3g" if value == "change" else ".1%"
 
@@ -43,9 +69,9 @@ def _sweep(study: StudyTables, rows: pd.DataFrame, value: str) -> Iterator[list[
         return f"under {condition_name(row)}, {'exact' if row['exact'] else 'estimated'}, from {row['n']} {counted}"
 
     largest = Claim(
-        searched(top["p_value"], among),
+        _evidence(top, among),
         f"{_effect(top, value, options)}, {basis(top)}.",
-        f"The largest measured {'change' if value == 'change' else 'recovery'} of the {words_for(top['metric'])} is "
+        f"The largest measured {value} of the {words_for(top['metric'])} is "
         f"{top[value]:{style}}, for {cell_name(top)}, {basis(top)}. That is no clear effect"
         + (f": chance cannot be ruled out for the largest of {among:,} cells." if among > 1 else "."),
     )
@@ -61,13 +87,17 @@ def _sweep(study: StudyTables, rows: pd.DataFrame, value: str) -> Iterator[list[
     yield parts
     if clearest.name != top.name and largest.p_value > 0.001:
         text = f"{_effect(clearest, value, options)}, {basis(clearest)}. That is smaller, but the clearest."
-        yield [Claim(searched(clearest["p_value"], among), text)]
+        yield [Claim(_evidence(clearest, among), text)]
+
+
+def _cell(row: pd.Series, options: Mapping[str, Any]) -> str:
+    return cell_name(row) + (f"'s paths into {', '.join(options['receivers'])}" if options.get("receivers") else "")
 
 
 def _effect(row: pd.Series, value: str, options: Mapping[str, Any]) -> str:
     """What one cell's patch does, with a verb that follows its sign."""
     sign, metric = np.sign(row[value]), words_for(row["metric"])
-    cell = cell_name(row) + (f"'s paths into {', '.join(options['receivers'])}" if options.get("receivers") else "")
+    cell = _cell(row, options)
     if value == "change":
         verb = "raises" if sign > 0 else "lowers"
         return f"Ablating {cell} {verb} the {metric} by {with_interval(row, value, sign=sign)}"
@@ -87,9 +117,16 @@ def circuits(study: StudyTables) -> Iterator[Finding]:
             continue
         exact = top["exact_recovery"]
         checked = "" if pd.isna(exact) or exact == top["recovery"] else f"Patched exactly, its recovery is {exact:.1%}."
+        if study.manifest["settings"]["circuit"].get("broken"):
+            text = (
+                f"On {top['n']} broken questions under {condition_name(top)}, the edge with the largest measured "
+                f"recovery of the {metric} is {edge}, with {with_interval(top, 'recovery', '.1%')}."
+            )
+            yield Finding("Circuits", labels["model"], [text, checked, _faithful(study, labels), CHOSEN_BY_OUTCOME])
+            continue
         sign = np.sign(top["recovery"])
         claim = Claim(
-            searched(top["p_value"], len(rows)),
+            _evidence(top, len(rows)),
             f"{under}, the edge {edge} {'carries' if sign > 0 else 'works against'} "
             f"{with_interval(top, 'recovery', '.1%', sign=sign)} of the gap in {metric}.",
             f"{under}, the edge with the largest measured recovery of the {metric} is {edge}, with "
@@ -100,9 +137,9 @@ def circuits(study: StudyTables) -> Iterator[Finding]:
 
 
 def _faithful(study: StudyTables, labels: Mapping[str, Any]) -> str:
-    curve = matching(study.conclusions["faithfulness_by_size"], labels).dropna(subset="faithfulness")
-    if curve.empty:
-        return ""
+    curve = matching(study.conclusions["faithfulness_by_size"], labels)
+    if curve["faithfulness"].isna().all():
+        return f"No faithfulness can be given: on the pairs that test it, {reason_of(curve)}."
     enough = curve[curve["faithfulness"] >= _MOST_OF]
     row, tested = curve.iloc[-1] if enough.empty else enough.iloc[0], matching(study.frames["faithfulness"], labels)
     pairs = f"{row['n']} other pairs" if tested["held_out"].all() else "the same pairs"

@@ -5,21 +5,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from perturbprop.maths import stats
-from perturbprop.report.findings.claims import Claim, Finding, condition_name, searched, with_interval
+from perturbprop.maths.ranges import SHARE
+from perturbprop.report.findings.claims import KIND, Claim, Finding, condition_name, searched, with_interval
 from perturbprop.report.findings.levels import winner
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import largest_first, matching, split, spread
 
 # Beyond this share of replies cut off and wrong, accuracy may say more about the token limit than about the model.
 _MOST_CUT_OFF = 0.1
-_KIND = ["perturbation", "rate"]
 
 
 def answers(study: StudyTables) -> Iterator[Finding]:
     for labels, rows in split(study.conclusions["accuracy"], ["model"]) if study.has("answers") else ():
         replies, changes = matching(study.frames["answers"], labels), rows[rows["metric"] == "accuracy_delta"]
         top = largest_first(changes, "mean").iloc[0]
-        own = matching(rows, dict(top[_KIND])).set_index("metric")["mean"]
+        own = matching(rows, dict(top[KIND])).set_index("metric")["mean"]
         seeds = " over all seeds" if replies["seed"].nunique() > 1 else ""
         counts = (
             f"Accuracy is {own['accuracy_clean']:.1%} on {top['n']} clean questions, and "
@@ -33,10 +33,11 @@ def answers(study: StudyTables) -> Iterator[Finding]:
             f"The change, {with_interval(points, 'mean', '+.1f', ' points')}, is no clear difference, "
             "given how many comparisons this report makes.",
         )
-        moved = 100 * (replies["correct_perturbed"].astype(float) - replies["correct_clean"].astype(float))
-        cells, values = spread(replies.assign(moved=moved), _KIND, "moved")
-        cells["mean"] = np.nanmean(values, 0)
-        leads = winner(cells, matching(cells, dict(top[_KIND])).index[0], values, "+.1f")
+        moved = replies["correct_perturbed"].astype(float) - replies["correct_clean"].astype(float)
+        cells, values = spread(replies.assign(moved=moved), KIND, "moved")
+        cells["mean"] = 100 * np.nanmean(values, 0)
+        # All conditions share the clean answers, so two changes differ as two perturbed answers do.
+        leads = winner(cells, matching(cells, dict(top[KIND])).index[0], values, "+.1f", SHARE.of_differences)
         yield Finding("Answers", labels["model"], [counts, change, *leads])
         if "cut_off_clean" in replies:
             unfinished = (replies["cut_off_clean"].eq(1) & ~replies["correct_clean"]).mean()
@@ -54,7 +55,7 @@ def word_recovery(study: StudyTables) -> Iterator[Finding]:
         layer = rows.groupby("layer")["recovery"].mean().idxmax()
         at = rows[rows["layer"] == layer].sort_values("recovery")
         top, words = at.iloc[-1], matching(study.frames["word_recovery"], labels | {"layer": layer})
-        words = matching(words, dict(top[_KIND]))
+        words = matching(words, dict(top[KIND]))
         nearer = (words["control_distance"] - words["distance"]).groupby(words["sample"]).sum().to_numpy()
         measured = f"{with_interval(top, 'recovery', '.2f')} after layer {layer}, under {condition_name(top)}"
         claim = Claim(

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from perturbprop.results.figures import curves, style
+from perturbprop.results.figures import curves, effects, style
 from perturbprop.results.figures.style import plain, titled
 
 _KEYS = ["model", "perturbation", "rate", "metric"]
@@ -70,6 +70,8 @@ def _described(row: Any, value: str) -> str:
     ]
     if not np.isnan(row.exact_recovery):
         lines.append(f"patched exactly: {row.exact_recovery:.3g}{around(row.exact_low, row.exact_high)}")
+    elif not np.isnan(getattr(row, "exact_score", np.nan)):  # a stored circuit may be older than that column
+        lines.append(f"patched exactly: {row.exact_score:.3g}")
     return "<br>".join([*lines, f"{row.n} pairs"])
 
 
@@ -122,7 +124,7 @@ def graph(rows: pd.DataFrame, scores: pd.DataFrame | None, grouped: bool) -> go.
         | {"bordercolor": "#444", "width": _BOX[0] - 4, "height": _BOX[1] - 4, "font": {"size": 11}}
         for node, (x, y) in places.items()
     ]
-    return figure.update_layout(
+    figure.update_layout(
         annotations=labels,
         xaxis={"visible": False, "range": [0, _WIDTH]},
         yaxis={"visible": False, "range": [-_ROW / 2, height - _ROW / 2]},
@@ -131,10 +133,14 @@ def graph(rows: pd.DataFrame, scores: pd.DataFrame | None, grouped: bool) -> go.
         hovermode="closest",
         legend={"orientation": "h", "y": 0, "yanchor": "top", "title": {"text": f"Widest: {value} {largest:.2g}"}},
     )
+    note = f"Scores are in the metric's units, as there is no recovery: {plain(rows['reason'].iloc[0])}."
+    return style.with_notes(figure, [note] if value == "score" else [])
 
 
 def faithfulness(rows: pd.DataFrame) -> go.Figure:
+    rows = effects.to_draw(rows, "faithfulness", "Faithfulness (1 = the whole model)", "clean_to_perturbed")
     heading, frames = style.facets(rows[rows["size"] > 0] if rows["size"].any() else rows, _KEYS)
+    frames = effects.starred(frames)
     figure, places = style.panels(list(frames), titled("Faithfulness", heading), columns=2, height=320)
     looks = {
         "absolute": ("by absolute score", "#0072B2", "solid"),
@@ -144,7 +150,9 @@ def faithfulness(rows: pd.DataFrame) -> go.Figure:
     }
     for frame, place in zip(frames.values(), places, strict=True):
         for rank, own in frame.groupby("rank", sort=False):
-            curves.curve(figure, place, own["size"], own, *looks[rank], value="faithfulness")
-        figure.add_hline(1, line={"color": "#999", "width": 1, "dash": "dot"}, **place)
-        curves.name_axes(figure, place, "Edges kept, before pruning (log scale)", "Faithfulness (1 = the whole model)")
-    return figure.update_xaxes(type="log", dtick=1).update_layout(showlegend=True)
+            curves.curve(figure, place, own["size"], own, *looks[rank], value="drawn")
+        whole_model = frame["gap"].iloc[0] if frame["undivided"].any() else 1
+        figure.add_hline(whole_model, line={"color": "#999", "width": 1, "dash": "dot"}, **place)
+        curves.name_axes(figure, place, "Edges kept, before pruning (log scale)", frame["scale"].iloc[0])
+    figure.update_xaxes(type="log", dtick=1).update_layout(showlegend=True)
+    return style.with_notes(figure, effects.notes(frames, "faithfulness"))

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from perturbprop.results.figures import style
+from perturbprop.results.amounts import AMOUNT, as_asked, dose
+from perturbprop.results.figures import effects, style
 from perturbprop.results.figures.style import colour_of, facets, panels, plain, title_of, titled
 
 
@@ -69,24 +70,25 @@ def _topic(summary: pd.DataFrame) -> str:
 
 
 def dose_response(summary: pd.DataFrame) -> go.Figure:
-    """Each metric against the rate. With one rate, the perturbations stand side by side."""
-    one_rate = summary["rate"].nunique() < 2
+    """Each metric against the rate or the edits. Without several of either, the conditions stand side by side."""
+    summary = as_asked(summary)
+    doses, amounts = dose(summary), summary[AMOUNT].drop_duplicates()
+    side_by_side = doses is None or len(amounts) < 2
     heading, models = facets(summary, ["model"])
+    if len(amounts) == 1:
+        heading = ", ".join(filter(None, [heading, style.phrase(amounts.iloc[0].to_dict())]))
+    keys = ["perturbation", *AMOUNT] if side_by_side and len(amounts) > 1 else ["perturbation"]
     metrics = list(summary["metric"].unique())
-    heading += (
-        f"{', ' * bool(heading)}rate {style.name_of({'rate': summary['rate'].max()})}"
-        if one_rate and summary["rate"].notna().any()
-        else ""
-    )
     figure, places = panels([""] * len(metrics), titled("Change from the clean run", heading))
     for metric, place in zip(metrics, places, strict=True):
         for index, (model, own) in enumerate(models.items()):
-            for kind, rows in style.in_order(own[own["metric"] == metric]).groupby("perturbation", sort=False):
-                name, rows = f"{plain(kind)} {model}".strip(), rows.sort_values("rate")
-                x = [name] if one_rate else rows["rate"] * 100
-                curve(figure, place, x, rows, name, colour_of(kind), style.DASHES[index % len(style.DASHES)])
-        name_axes(figure, place, "" if one_rate else "Rate (%)", title_of(metric))
-    return figure.update_layout(showlegend=not one_rate)
+            for values, rows in style.in_order(own[own["metric"] == metric]).groupby(keys, dropna=False, sort=False):
+                name = f"{plain(style.name_of(dict(zip(keys, values, strict=True))))} {model}".strip()
+                rows = rows.sort_values(AMOUNT)
+                x = [name] if doses is None or side_by_side else doses[0][rows.index]
+                curve(figure, place, x, rows, name, colour_of(values[0]), style.DASHES[index % len(style.DASHES)])
+        name_axes(figure, place, "" if doses is None or side_by_side else doses[1], title_of(metric))
+    return figure.update_layout(showlegend=not side_by_side)
 
 
 def by_layer(summary: pd.DataFrame, floor: pd.DataFrame | None = None) -> go.Figure:
@@ -122,18 +124,21 @@ def by_depth(summary: pd.DataFrame) -> go.Figure:
     return one_scale(figure)
 
 
-def causal(summary: pd.DataFrame, score: str) -> go.Figure:
+def causal(summary: pd.DataFrame, score: str, direction: str) -> go.Figure:
+    summary = effects.to_draw(summary, "recovery", title_of("recovery"), direction)
     heading, frames = facets(summary, ["model", "perturbation", "rate", "metric"])
+    frames = effects.starred(frames)
     titles = [f"{name} p = {rows['curve_p_value'].iloc[0]:.2g}".strip() for name, rows in frames.items()]
     figure, places = panels(titles, titled(f"Top heads by {plain(style.words_for(score))} score", heading), height=280)
     for rows, place in zip(frames.values(), places, strict=True):
-        null = rows.assign(ci_low=rows["null_low"], ci_high=rows["null_high"])
-        curve(figure, place, rows["k"], null, "random, same layers (95% of sets)", "#777777", "dash", "null_mean")
+        mean, prefix = ("null_effect", "null_effect") if rows["undivided"].any() else ("null_mean", "null")
+        null = rows.assign(drawn=rows[mean], ci_low=rows[f"{prefix}_low"], ci_high=rows[f"{prefix}_high"])
+        curve(figure, place, rows["k"], null, "random, same layers (95% of sets)", "#777777", "dash", "drawn")
         kind = rows["perturbation"].iloc[0]
-        curve(figure, place, rows["k"], rows, f"top heads, {plain(kind)}", colour_of(kind), value="recovery")
-        name_axes(figure, place, "Heads patched together (count)", title_of("recovery"))
+        curve(figure, place, rows["k"], rows, f"top heads, {plain(kind)}", colour_of(kind), value="drawn")
+        name_axes(figure, place, "Heads patched together (count)", rows["scale"].iloc[0])
         figure.update_xaxes(tickvals=list(rows["k"]), **place)
-    return figure
+    return style.with_notes(figure, effects.notes(frames))
 
 
 def shortlist(summary: pd.DataFrame) -> go.Figure:
@@ -194,7 +199,7 @@ def score_against_response(frame: pd.DataFrame, correlations: pd.DataFrame, scor
     found = facets(correlations, keys)[1]
     titles = [
         "{}<br>ρ = {:.2f}, within layers {:.2f}".format(
-            plain(style.phrase(dict(rows[style.varying(frame, [*keys[:-1], "seed"])].iloc[0]))),
+            plain(style.phrase(dict(rows[style.varying(as_asked(frame), [*keys[:-1], "edits", "seed"])].iloc[0]))),
             *found[name].loc[found[name]["score"] == score, "spearman"],
         ).replace(" nan", " none")
         for name, rows in frames.items()
@@ -225,7 +230,9 @@ def score_against_response(frame: pd.DataFrame, correlations: pd.DataFrame, scor
         metric = response.removesuffix("_recovery")
         y = title_of(response) if metric == response else f"{title_of('recovery')}<br>{plain(style.words_for(metric))}"
         name_axes(figure, place, f"{score.replace('_', '-').capitalize()} score (0 to 1)", y * (place["col"] == 1))
-    return figure.update_layout(showlegend=False)
+    empty = [found[name]["reason"].iloc[0] for name, rows in frames.items() if rows["value"].isna().all()]
+    notes = [f"Panels are empty where there is no response: {plain(reason)}." for reason in dict.fromkeys(empty)]
+    return style.with_notes(figure.update_layout(showlegend=False), notes)
 
 
 def standing_out(points: np.ndarray, most: int = 5) -> np.ndarray:

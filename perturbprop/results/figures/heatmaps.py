@@ -1,6 +1,6 @@
 """Per-head heatmaps, and the other grids that are drawn the same way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from perturbprop.results.figures.style import plain, titled
 
 _CORRECTED = "not significant after correcting for the number of cells"
 MISSING = "#d9d9d9"
+_COLOUR_BAR_WIDTH = 90  # pixels, with its ticks and title
 # With many passages nearly every cell is significant, so only a panel's largest are ringed: at most so many, and
 # only those of at least this share of its largest value.
 _MOST_RINGED, _LARGE = 8, 1 / 3
@@ -102,12 +103,18 @@ def grids(
     frames: Mapping[str, pd.DataFrame],
     value: str,
     heading: str,
-    label: str,
+    label: str | Mapping[str, str],
     signed: bool,
     across: Mapping[str, str] | None = None,
     down: str = "layer",
 ) -> go.Figure:
-    """One heatmap per frame, on one colour scale. `across` names each frame's horizontal axis, by default `head`."""
+    """One heatmap per frame. `across` names each frame's horizontal axis, by default `head`.
+
+    `label` is the title of the colour scale, or of each frame's. Frames with one title share a scale.
+    """
+    labels = dict.fromkeys(frames, label) if isinstance(label, str) else label
+    titles = dict.fromkeys(labels.values())
+    scales = {title: f"coloraxis{index + 1 if index else ''}" for index, title in enumerate(titles)}
     axes = {name: (across or {}).get(name, "head") for name in frames}
     tallest = max(rows[down].nunique() for rows in frames.values())
     widest = max(rows[axes[name]].nunique() for name, rows in frames.items())
@@ -120,7 +127,7 @@ def grids(
     marked: set[str] = set()
     for (name, rows), place in zip(frames.items(), places, strict=True):
         (y, y_axis), (x, x_axis) = _axis(rows, down), _axis(rows, axes[name])
-        figure.add_trace(_heatmap(rows, value, [down, axes[name]], y, x), **place)
+        figure.add_trace(_heatmap(rows, value, [down, axes[name]], y, x, scales[labels[name]]), **place)
         places_of = {mark: (x[chosen], y[chosen]) for mark, chosen in _marked(rows, value).items() if chosen.any()}
         if np.isnan(figure.data[-1].z).any():
             places_of["missing"] = ([None], [None])  # only for the legend
@@ -130,12 +137,13 @@ def grids(
             marked.add(mark)
         figure.update_xaxes(x_axis, **place)
         figure.update_yaxes(y_axis | {"range": y_axis["range"][::-1]}, **place)
-    values = np.concatenate([rows[value].to_numpy(float) for rows in frames.values()])
-    limit = float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1
+    for index, (title, scale) in enumerate(scales.items()):
+        limit = largest_size(rows[value] for name, rows in frames.items() if labels[name] == title)
+        figure.layout[scale] = colour_axis(title, limit, signed, height)
+        figure.layout[scale].colorbar.xpad = 10 + _COLOUR_BAR_WIDTH * index
     if len(frames) == 1 and widest <= 40:
         figure.update_layout(width=max(560, widest * (40 if named else 26) + (380 if named else 230)))
     return figure.update_layout(
-        coloraxis=colour_axis(label, limit, signed, height),
         plot_bgcolor=MISSING,  # what shows through where a value is missing
         legend={
             "orientation": "h",
@@ -146,6 +154,12 @@ def grids(
             "yanchor": "top",
         },
     )
+
+
+def largest_size(columns: Iterable[pd.Series]) -> float:
+    """Where a colour scale for these values ends."""
+    values = np.concatenate([column.to_numpy(float) for column in columns])
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1
 
 
 def colour_axis(label: str, limit: float, signed: bool, height: float) -> dict[str, Any]:
@@ -194,7 +208,9 @@ def _axis(rows: pd.DataFrame, key: str) -> tuple[np.ndarray, dict[str, Any]]:
     return at, axis | {"range": [at.min() - 0.5, at.max() + 0.5]}
 
 
-def _heatmap(rows: pd.DataFrame, value: str, keys: Sequence[str], y: np.ndarray, x: np.ndarray) -> go.Heatmap:
+def _heatmap(
+    rows: pd.DataFrame, value: str, keys: Sequence[str], y: np.ndarray, x: np.ndarray, scale: str
+) -> go.Heatmap:
     shape = (y.max() - y.min() + 1, x.max() - x.min() + 1)
     z, text = np.full(shape, np.nan), np.full(shape, "", dtype=object)
     z[y - y.min(), x - x.min()] = rows[value].to_numpy(float)
@@ -204,7 +220,7 @@ def _heatmap(rows: pd.DataFrame, value: str, keys: Sequence[str], y: np.ndarray,
         x=np.arange(x.min(), x.max() + 1).tolist(),
         y=np.arange(y.min(), y.max() + 1).tolist(),
         text=text.tolist(),
-        coloraxis="coloraxis",
+        coloraxis=scale,
         hovertemplate="%{text}<extra></extra>",
     )
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 import zlib
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -15,6 +16,7 @@ from plotly.subplots import make_subplots
 
 from perturbprop.inputs.display import visible
 from perturbprop.metrics.table import BEHAVIOR, METRICS
+from perturbprop.results.amounts import AMOUNT, as_asked
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {
@@ -38,6 +40,7 @@ OTHER_COLOURS = ("#332288", "#882255", "#999933", "#44AA99", "#AA4499", "#661100
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 SIGNED_SCALE, POSITIVE_SCALE = "RdBu_r", "Blues"
 MARGIN = {"l": 70, "r": 30, "t": 100, "b": 60}
+_NOTE_WIDTH, _NOTE_LINE = 84, 20  # characters that fit the narrowest figure, and pixels
 GAP = 85  # pixels between rows of panels
 
 TITLES = {
@@ -60,7 +63,6 @@ TITLES = {
     "entropy_delta": "Entropy change (normalized)",
     "entropy_shift": "Entropy shift (normalized)",
     "recovery": "Recovery (fraction of gap)",
-    "effect": "Effect (metric's units)",
     "score": "Score (0 to 1)",
 }
 _WORDS = {
@@ -130,12 +132,17 @@ def faded(colour: str, opacity: float = 0.18) -> str:
 
 
 def name_of(labels: Mapping[str, Any]) -> str:
-    """Such as `typo 30%`."""
-    words = (
-        f"{value * 100:g}%" if key == "rate" else f"seed {value:.0f}" if key == "seed" else str(value)
-        for key, value in labels.items()
-        if not pd.isna(value)
-    )
+    """Such as `typo 30%`, or `swap with 1 edit`, which leaves out the rate that the edits came to."""
+    known = {key: value for key, value in labels.items() if not pd.isna(value)}
+    words: list[str] = []
+    for key, value in known.items():
+        if key == "rate":
+            words += [] if "edits" in known else [f"{value * 100:g}%"]
+        elif key == "edits":
+            words += ["with"] if "perturbation" in known else []
+            words.append("1 edit" if value == 1 else f"{value:.0f} edits")
+        else:
+            words.append(f"seed {value:.0f}" if key == "seed" else str(value))
     return " ".join(words)
 
 
@@ -151,14 +158,15 @@ def words_for(name: str) -> str:
 
 def phrase(labels: Mapping[str, Any]) -> str:
     """Such as `gpt2, typo 30%, logit difference`."""
-    kind = {key: labels[key] for key in ("perturbation", "rate") if key in labels}
+    kind = {key: labels[key] for key in ("perturbation", *AMOUNT) if key in labels}
     parts = []
     for key, value in labels.items():
         if key == next(iter(kind), None):
-            parts.append("your own pairs" if value == "custom" else "rate " * (key == "rate") + name_of(kind))
+            name = "your own pairs" if value == "custom" else name_of(kind)
+            parts.append(f"rate {name}" if key == "rate" and name.endswith("%") else name)
         elif key not in kind:
             parts.append(words_for(value) if key in ("metric", "response") else name_of({key: value}))
-    return ", ".join(part for part in parts if part not in ("", "rate "))
+    return ", ".join(filter(None, parts))
 
 
 def titled(topic: str, shared: str) -> str:
@@ -171,7 +179,13 @@ def varying(frame: pd.DataFrame, keys: Sequence[str]) -> list[str]:
 
 
 def facets(frame: pd.DataFrame, keys: Sequence[str]) -> tuple[str, dict[str, pd.DataFrame]]:
-    """A name for what all rows share, and the rows of each panel under a name for what differs."""
+    """A name for what all rows share, and the rows of each panel under a name for what differs.
+
+    The key `rate` stands for the amount that was asked for, which may be a number of edits.
+    """
+    if "rate" in keys:
+        frame, place = as_asked(frame), keys.index("rate")
+        keys = [*keys[:place], *AMOUNT, *keys[place + 1 :]]
     differ = varying(frame, keys) + ["seed"] * ("seed" in frame and frame["seed"].nunique() > 1)
     shared = phrase({key: frame[key].iloc[0] for key in keys if key in frame and key not in differ})
     if not differ:
@@ -200,11 +214,16 @@ def frame(heading: str, height: float) -> dict[str, Any]:
     return {"template": _TEMPLATE, "height": height, "title": title}
 
 
-def with_interval(summary: pd.DataFrame, value: str) -> pd.DataFrame:
-    """A sweep's summary in which `ci_low` and `ci_high` belong to `value`, and not to the recovery."""
-    if value in ("mean", "recovery"):
-        return summary
-    return summary.assign(**{f"ci_{end}": summary.get(f"{value}_{end}", math.nan) for end in ("low", "high")})
+def with_notes(figure: graph_objects.Figure, notes: Sequence[str]) -> graph_objects.Figure:
+    """The figure with some sentences, which are already safe as text, under its heading."""
+    lines = [line for note in notes for line in textwrap.wrap(note, _NOTE_WIDTH, break_long_words=False)]
+    if not lines:
+        return figure
+    room, shape = _NOTE_LINE * len(lines), figure.layout
+    if shape.legend.yref == "container":  # it lies just under the heading
+        shape.legend.y = 1 - ((1 - shape.legend.y) * shape.height + room) / (shape.height + room)
+    shape.title.text += "".join(f"<br><span style='font-size:12px;color:#8a4b00'>{line}</span>" for line in lines)
+    return figure.update_layout(height=shape.height + room, margin_t=shape.margin.t + room)
 
 
 def in_order(frame: pd.DataFrame) -> pd.DataFrame:

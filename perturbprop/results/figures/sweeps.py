@@ -8,7 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from perturbprop.graph.sites import SITES
-from perturbprop.results.figures import curves, heatmaps, style
+from perturbprop.results.figures import curves, effects, heatmaps, style
 from perturbprop.results.figures.style import plain, titled
 
 _KEYS = ["model", "perturbation", "rate", "metric"]
@@ -17,24 +17,30 @@ _NEURONS = 30  # a layer has too many to draw each, so the strongest are
 
 def of_sweep(summary: pd.DataFrame, value: str, info: Mapping[str, Any]) -> go.Figure:
     """Layers by heads, by positions or by component. A set that was patched together, and neurons, get bars."""
-    topic, label = _topic(value, info), style.title_of(value)
+    title = style.title_of(value)
     if value == "change":
         metrics = summary["metric"].unique()
-        label = f"Change in {style.title_of(metrics[0])}" if len(metrics) == 1 else "Change (each metric's units)"
+        title = f"Change in {style.title_of(metrics[0])}" if len(metrics) == 1 else "Change (each metric's units)"
+    summary = effects.to_draw(summary, value, title, info["direction"])
+    topic = _topic("effect" if summary["undivided"].all() else value, info)
     if summary["layer"].isna().any() or "neuron" in summary:
-        return _bars(summary, value, topic, label)
+        return _bars(summary, topic)
     heads = summary["head"].notna()
     place = "mark" if "mark" in summary else "position"
     if summary[place].notna().any():
         numbered = summary["component"] + " " + summary["head"].astype("Int64").astype(str)
         names = summary["component"].map(lambda name: SITES[name].title).where(~heads, numbered)
         heading, frames = style.facets(summary.assign(component=names), [*_KEYS, "component"])
+        frames = effects.starred(frames)
         across = dict.fromkeys(frames, place)
     else:
         kinds = np.where(heads, summary["component"].map(lambda name: SITES[name].title), "whole layers")
         heading, frames = style.facets(summary.assign(kind=kinds), [*_KEYS, "kind"])
+        frames = effects.starred(frames)
         across = {name: "head" if rows["head"].notna().all() else "component" for name, rows in frames.items()}
-    return heatmaps.grids(frames, value, titled(topic, heading), label, signed=True, across=across)
+    scales = {name: rows["scale"].iloc[0] for name, rows in frames.items()}
+    figure = heatmaps.grids(frames, "drawn", titled(topic, heading), scales, signed=True, across=across)
+    return style.with_notes(figure, effects.notes(frames))
 
 
 def _topic(value: str, info: Mapping[str, Any]) -> str:
@@ -46,13 +52,14 @@ def _topic(value: str, info: Mapping[str, Any]) -> str:
     return f"{value.capitalize()} from patching into the {into} run"
 
 
-def _bars(summary: pd.DataFrame, value: str, topic: str, label: str) -> go.Figure:
+def _bars(summary: pd.DataFrame, topic: str) -> go.Figure:
     heading, frames = style.facets(summary, _KEYS)
+    frames = effects.starred(frames)
     figure, places = style.panels(list(frames), titled(topic, heading), columns=2, height=280)
     for rows, place in zip(frames.values(), places, strict=True):
         if len(rows) > _NEURONS and "neuron" in rows:
-            rows = rows.sort_values(value, key=abs, ascending=False).head(_NEURONS)
-        y = rows[value].to_numpy(float)
+            rows = rows.sort_values("drawn", key=abs, ascending=False).head(_NEURONS)
+        y = rows["drawn"].to_numpy(float)
         figure.add_bar(
             x=[plain(cell_name(row)) for row in rows.to_dict("records")],
             y=y,
@@ -61,8 +68,9 @@ def _bars(summary: pd.DataFrame, value: str, topic: str, label: str) -> go.Figur
             hovertemplate="%{x}: %{y:.3g}<extra></extra>",
             **place,
         )
-    figure.update_yaxes(title_text=label, col=1)
-    return figure.update_xaxes(type="category").update_layout(showlegend=False, bargap=0.4)
+        figure.update_yaxes(title_text=rows["scale"].iloc[0], **place)
+    figure.update_xaxes(type="category").update_layout(showlegend=False, bargap=0.4)
+    return style.with_notes(figure, effects.notes(frames))
 
 
 def cell_name(row: Mapping[str, Any]) -> str:
@@ -81,12 +89,16 @@ def cell_name(row: Mapping[str, Any]) -> str:
     return name if pd.isna(row["position"]) else f"{name} at position {int(row['position'])}"
 
 
-def direct_against_total(both: pd.DataFrame) -> go.Figure:
+def direct_against_total(both: pd.DataFrame, direction: str) -> go.Figure:
     """Each cell's `recovery` against its `recovery_total`. The distance from the diagonal is what later layers add."""
-    heading, frames = style.facets(both, _KEYS)
+    heading, frames = style.facets(effects.to_draw(both, "recovery", "", direction), _KEYS)
+    frames = effects.starred(frames)
     figure, places = style.panels(list(frames), titled("Direct and total effect", heading), columns=2, height=420)
     for rows, place in zip(frames.values(), places, strict=True):
-        points = rows[["recovery", "recovery_total"]].to_numpy(float)
+        value, unit = "recovery", "(fraction of gap)"
+        if rows["undivided"].any():
+            value, unit = "effect", rows["scale"].iloc[0].removeprefix("Effect ").replace("<br>", ", ")
+        points = rows[[value, f"{value}_total"]].to_numpy(float)
         names = np.array([cell_name(row).removeprefix("head ") for row in rows.to_dict("records")])
         ends = [np.nanmin(points, initial=0), np.nanmax(points, initial=0)]
         line = {"color": "#999", "dash": "dot", "width": 1}
@@ -103,8 +115,9 @@ def direct_against_total(both: pd.DataFrame) -> go.Figure:
             marker={"color": rows["layer"], "coloraxis": "coloraxis", "size": 8},
             **place,
         )
-        x = "Direct effect on the logits (fraction of gap)"
+        x = f"Direct effect on the logits {unit}"
         x += "<br><sup>Where the total effect is nearer zero, later layers repair the direct one</sup>"
-        curves.name_axes(figure, place, x, "Total effect (fraction of gap)")
+        curves.name_axes(figure, place, x, f"Total effect {unit}")
     colours = {"colorscale": "Viridis", "colorbar": {"title": {"text": "Layer", "side": "right"}, "thickness": 14}}
-    return figure.update_layout(coloraxis=colours, showlegend=False, width=680 if len(frames) == 1 else None)
+    figure.update_layout(coloraxis=colours, showlegend=False, width=680 if len(frames) == 1 else None)
+    return style.with_notes(figure, effects.notes(frames))

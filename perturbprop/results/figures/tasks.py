@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 import plotly.graph_objects as go
 
+from perturbprop.results.amounts import AMOUNT, as_asked, dose
 from perturbprop.results.figures import style
 from perturbprop.results.figures.curves import curve, name_axes, one_scale
 from perturbprop.results.figures.style import colour_of, facets, panels, plain, titled
@@ -36,32 +37,35 @@ def _by_model(summary: pd.DataFrame, topic: str) -> tuple[go.Figure, list[tuple[
 
 
 def accuracy(summary: pd.DataFrame, metric: str) -> go.Figure:
-    """One panel per model. Where no perturbation has two rates, they stand side by side with the clean value."""
-    one_rate = summary.groupby("perturbation")["rate"].nunique().max() < 2 or summary["rate"].isna().any()
-    figure, models = _by_model(summary, _TITLES[metric])
+    """One panel per model. Where no perturbation has two amounts, they stand side by side with the clean value."""
+    summary = as_asked(summary)
+    doses = dose(summary)
+    if not summary.drop_duplicates(["perturbation", *AMOUNT]).duplicated("perturbation").any():
+        doses = None
+    figure, models = _by_model(summary.assign(dose=0 if doses is None else doses[0]), _TITLES[metric])
     for frame, place in models:
         clean, perturbed = (frame[frame["metric"] == f"{metric}_{side}"] for side in ("clean", "perturbed"))
-        if one_rate:
+        if doses is None:
             curve(figure, place, ["clean"], clean.nlargest(1, "n"), "clean", _CLEAN)
-        for name, colour, dash, rows in _lines(perturbed, ["rate", "seed"] if one_rate else ["seed"]):
-            if one_rate:
+            for name, colour, _, rows in _lines(perturbed, [*AMOUNT, "seed"]):
                 curve(figure, place, [name], rows, name, colour)
-            else:
-                own = clean[clean["perturbation"] == rows["perturbation"].iloc[0]].nlargest(1, "n").assign(rate=0.0)
-                rows = pd.concat([own, rows[rows["rate"] > 0].sort_values("rate")])
-                curve(figure, place, rows["rate"] * 100, rows, name, colour, dash)
-        name_axes(figure, place, "" if one_rate else "Rate (%)", _TITLES[metric] if place["col"] == 1 else "")
-    if one_rate:
+        else:
+            for name, colour, dash, rows in _lines(perturbed, ["seed"]):
+                own = clean[clean["perturbation"] == rows["perturbation"].iloc[0]].nlargest(1, "n").assign(dose=0)
+                rows = pd.concat([own, rows[rows["dose"] > 0].sort_values("dose")])
+                curve(figure, place, rows["dose"], rows, name, colour, dash)
+        name_axes(figure, place, "" if doses is None else doses[1], _TITLES[metric] if place["col"] == 1 else "")
+    if doses is None:
         figure.update_xaxes(type="category")
-    return one_scale(figure).update_layout(showlegend=not one_rate)
+    return one_scale(figure).update_layout(showlegend=doses is not None)
 
 
 def word_recovery(summary: pd.DataFrame) -> go.Figure:
     """One panel per model, and one line per condition."""
     title = "Word recovery (1 = the clean word)"
-    figure, models = _by_model(summary, title)
+    figure, models = _by_model(as_asked(summary), title)
     for frame, place in models:
-        for name, colour, dash, rows in _lines(frame, ["rate", "seed"]):
+        for name, colour, dash, rows in _lines(frame, [*AMOUNT, "seed"]):
             curve(figure, place, rows["layer"], rows, name, colour, dash, value="recovery")
         name_axes(figure, place, "Layer", title if place["col"] == 1 else "")
     return one_scale(figure).update_yaxes(rangemode="tozero")

@@ -25,8 +25,9 @@ def _run(model: Model, study: StudySettings, task: Task) -> dict[Unit, Tables]:
     held_out = search.hold_out and len(pairs) >= FEWEST_TO_SPLIT
     samples = [pair.sample for pair in pairs]
     finding, testing = (pairs.select(samples[0::2]), pairs.select(samples[1::2])) if held_out else (pairs, pairs)
+    steps = search.steps if search.method == "integrated" else None
     circuit = find_circuit(
-        model, finding, metric, method=search.method, steps=search.steps, verify=search.verify, progress=False
+        model, finding, metric, method=search.method, steps=steps, verify=search.verify, progress=False
     )
     curve = faithfulness(model, testing, metric, circuit, sizes=search.sizes, progress=False)
     return {unit: {"circuit": circuit.frame, "faithfulness": curve.frame.assign(held_out=held_out)}}
@@ -34,7 +35,7 @@ def _run(model: Model, study: StudySettings, task: Task) -> dict[Unit, Tables]:
 
 CIRCUITS = Kind(
     "circuit",
-    version=1,
+    version=2,
     tables=("circuit", "faithfulness"),
     analyses=("circuit",),
     requests=_requests,

@@ -6,8 +6,7 @@ from typing import Any
 from perturbprop.analyses.comparison import compare
 from perturbprop.analyses.geometry import propagation
 from perturbprop.engine.model import Model
-from perturbprop.results.conclusions import GROUP_SIZE
-from perturbprop.results.table import matching
+from perturbprop.results.table import GROUP_SIZE, matching
 from perturbprop.study.kinds.pairs import labelled, pair_tables, pairs_of
 from perturbprop.study.kinds.record import Kind
 from perturbprop.study.settings import StudySettings

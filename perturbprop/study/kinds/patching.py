@@ -4,16 +4,17 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from perturbprop.analyses.patching.patch import patch
-from perturbprop.analyses.tasks.evaluation import evaluate
+from perturbprop.analyses.patching.sweep import Sweep, check_rows
+from perturbprop.engine.architecture import unit_counts
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError
 from perturbprop.inputs.kinds import PERTURBATIONS
 from perturbprop.inputs.pairs import Pairs
 from perturbprop.metrics.table import METRICS
-from perturbprop.results.conclusions import GROUP_SIZE
+from perturbprop.results.table import GROUP_SIZE
 from perturbprop.study.kinds.pairs import answered, make, pairs_of
 from perturbprop.study.kinds.record import Kind
-from perturbprop.study.kinds.tasks import ANSWERS, check_answers
+from perturbprop.study.kinds.tasks import ANSWERS, answers_to, check_answers
 from perturbprop.study.settings import StudySettings, SweepSettings, name_of
 from perturbprop.study.units import Columns, Request, Tables, Task, Unit, conditions
 
@@ -63,8 +64,7 @@ def pairs_to_patch(model: Model, study: StudySettings, task: Task, sweep: SweepS
     if sweep.broken or any(name in METRICS and METRICS[name].answers for name in names):
         pairs = answered(pairs, task.columns)
     if pairs and sweep.broken:
-        answers = evaluate(model, pairs, generate=study.generate or 32, judge=study.judge, progress=False)
-        pairs = pairs.select(answers.broken)
+        pairs = pairs.select(answers_to(model, study, [pairs]).broken)
     return pairs, [study.functions.get(f"metric {name}", name) for name in names]
 
 
@@ -73,13 +73,21 @@ def _run(model: Model, study: StudySettings, task: Task) -> dict[Unit, Tables]:
     if not pairs:
         return {unit: {} for unit in task.units}
 
-    options = {**study.patching.options(), "generate": study.generate or 32}
-    del options["broken"]
+    _check_whole_table(model, study, task, pairs, metrics[0])
+    options = {**study.patching.arguments(), "generate": study.generate or 32}
     if task.leading["clean"]:
         options["mean_over"] = make(model, study, task.units[0].series.condition, task.leading, 0)
     result = patch(model, pairs, metrics, progress=False, **options)
     rows = result.frame.assign(precision=result.info["precision"])
     return {unit: {"patching": rows[rows["metric"] == unit.series.variant]} for unit in task.units}
+
+
+def _check_whole_table(model: Model, study: StudySettings, task: Task, pairs: Pairs, metric: Any) -> None:
+    """A unit is small, but opening the study reads all of them. This one's rows stand for the others'."""
+    spec = study.patching
+    targets = 1 if spec.together else len(spec.nodes(model.n_layers, unit_counts(model.bridge)))
+    rows = Sweep(model, pairs, metric, spec).count_rows(targets)
+    check_rows(rows * task.planned_samples // task.units[0].size, "This study's sweeps, judging by one part,")
 
 
 def _shares(study: StudySettings, unit: Unit) -> Hashable:
