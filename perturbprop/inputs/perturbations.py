@@ -55,7 +55,7 @@ def perturb(
         name: What the `perturbation` column calls these pairs, by default the kind.
 
     Returns:
-        The pairs. With `edits`, their `rate` is the mean rate that those edits come to.
+        The pairs. With `edits`, kinds are compared by that number, and `rate` is the mean rate that it comes to.
 
     Example:
         >>> pairs = pp.perturb(model, ["The capital of France is"], "swap", edits=1, only="France")

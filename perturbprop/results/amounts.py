@@ -1,5 +1,7 @@
 """How much a condition edits: a rate, or an exact number of edits."""
 
+from typing import NamedTuple
+
 import pandas as pd
 
 AMOUNT = ["rate", "edits"]
@@ -15,11 +17,19 @@ def as_asked(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(rate=rows["rate"].where(rows["edits"].isna()))
 
 
-def dose(rows: pd.DataFrame) -> tuple[pd.Series, str] | None:
-    """Each row's place on an axis of amounts, and the axis's title. None unless all rows share one unit."""
+class Dose(NamedTuple):
+    """An axis of amounts: each row's place on it, its title, and its ticks, unless those are left to Plotly."""
+
+    places: pd.Series
+    title: str
+    ticks: list[float] | None = None
+
+
+def dose(rows: pd.DataFrame) -> Dose | None:
+    """None unless all rows have a rate, or all a number of edits."""
     rows = as_asked(rows)
     if rows["edits"].notna().all():
-        return rows["edits"], "Edits (count)"
+        return Dose(rows["edits"], "Edits (count)", sorted({0, *rows["edits"]}))
     if rows["rate"].notna().all():
-        return rows["rate"] * 100, "Rate (%)"
+        return Dose(rows["rate"] * 100, "Rate (%)")
     return None

@@ -20,7 +20,8 @@ def recoveries(
     moments: stats.Moments, gaps: Float[np.ndarray, " pair"], noise: float, within: Range = ANY
 ) -> pd.DataFrame:
     """The columns of a circuit. `score` is in the metric's units, and positive for what opens the gap."""
-    reason, p_values = undividable(gaps[:, None], noise)[0], moments.p_value()
+    reason = undividable(gaps[:, None], noise, np.abs(moments.top).max() / len(gaps))[0]
+    p_values = moments.p_value()
     recovery = moments.top / (gaps.sum() or np.nan)
     low, high = within.clipped(moments.interval(), recovery)
     ratios = {"recovery": recovery, "ci_low": low, "ci_high": high}

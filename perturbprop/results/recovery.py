@@ -15,6 +15,8 @@ UNBOUNDED = "no interval: too few pairs for how much their gaps vary"
 _UNMOVED = "no interval: the patch changed no pair's tokens"
 _TOO_SMALL = "the clean-to-perturbed gap is near the engine's error"
 _MIXED = "the clean-to-perturbed gaps differ in sign, and their mean is not distinguishable from zero"
+_MOST_TIMES_THE_GAP = 10
+_DWARFED = f"the gap is unclear, and one patch moves the metric over {_MOST_TIMES_THE_GAP} times as far"
 _APART = "the pairs that have this cell lack the others' gap"
 
 
@@ -24,14 +26,26 @@ def effects(rows: pd.DataFrame, column: str = "patched") -> pd.Series:
     return (rows["perturbed"] - rows[column]).where(into_perturbed, rows[column] - rows["clean"])
 
 
-def undividable(gaps: Float[np.ndarray, "pair cell"], noise: float) -> Shaped[np.ndarray, " cell"]:
-    """Why each column's mean gap cannot be divided by, or "" if it can. `noise` is the engine's error."""
+def undividable(
+    gaps: Float[np.ndarray, "pair cell"], noise: float, largest_effect: float = 0
+) -> Shaped[np.ndarray, " cell"]:
+    """Why each column's mean gap cannot be divided by, or "" if it can.
+
+    Args:
+        gaps: The perturbed run's value less the clean run's.
+        noise: The engine's error.
+        largest_effect: The size of the largest mean effect that would be divided.
+    """
     with stats.quiet():
-        too_small = ~(np.abs(np.nanmean(gaps, 0)) > noise)
-    low, high = stats.mean_interval(gaps)
+        size = np.abs(np.nanmean(gaps, 0))
+    too_small = ~(size > noise)
+    unclear = ~(stats.t_test(gaps) < 0.05)
     # Gaps of one sign, as the KL's always are, have a mean of that sign however skewed they are.
-    mixed = (gaps < -noise).any(0) & (gaps > noise).any(0) & (low <= 0) & (high >= 0)
-    return np.array(["", _TOO_SMALL, _MIXED], dtype=object)[np.select([too_small, mixed], [1, 2], 0)]
+    mixed = unclear & (gaps < -noise).any(0) & (gaps > noise).any(0)
+    # Changes of mixed sign can also cancel inside one pair, as over the tokens of a long answer.
+    dwarfed = unclear & (largest_effect > _MOST_TIMES_THE_GAP * size)
+    reasons = np.array(["", _TOO_SMALL, _MIXED, _DWARFED], dtype=object)
+    return reasons[np.select([too_small, mixed, dwarfed], [1, 2, 3], 0)]
 
 
 class Ratios:
@@ -54,7 +68,7 @@ class Ratios:
 
         noise = rows["noise"].mean()
         gaps = rows.groupby("sample")["gap"].mean().dropna().to_numpy()
-        self.whole_reason = undividable(gaps[:, None], noise)[0]
+        self.whole_reason = undividable(gaps[:, None], noise, np.nanmax(np.abs(self.effect), initial=0))[0]
         # A cell that only some pairs have is divided by their gap, which must be sound too, and stand for the sweep's.
         apart = (undividable(self.gaps, noise) != "") | (np.sign(self.gap) != np.sign(gaps.sum()))
         self.reason = np.full(len(self.n), self.whole_reason, dtype=object)

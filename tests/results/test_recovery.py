@@ -87,3 +87,10 @@ def test_every_view_of_a_real_sweep_with_mixed_gaps_has_values_and_the_reason(mo
     page = overview_html(head_panels("sweep", heads, model), model)
     assert WHY in page
     assert "missing&#10;" not in page
+
+
+def test_one_pairs_gap_is_not_divided_where_single_patches_dwarf_it():
+    dwarfed, sound = (Patching(sweep([gap]), {}) for gap in (0.02, 0.5))
+    assert dwarfed.summary()["recovery"].isna().all()
+    assert "10 times" in words(dwarfed.plot())
+    assert sound.summary()["recovery"].tolist() == pytest.approx([1, -4])

@@ -86,6 +86,8 @@ def find_circuit(
         if verify and method != "exact":
             checked = exactly(order[:verify], "verify").set_index(order[:verify])
     exact = checked[list(_EXACT_COLUMNS)].rename(columns=_EXACT_COLUMNS)
+    if frame["recovery"].isna().all():  # the few edges that were verified are no exception
+        exact = exact.assign(exact_recovery=np.nan, exact_low=np.nan, exact_high=np.nan)
     ends = {
         role: pd.Categorical.from_codes(codes, list(map(name_of, nodes)))
         for role, nodes, codes in zip(

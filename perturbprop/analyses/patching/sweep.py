@@ -29,7 +29,7 @@ from perturbprop.progress import progress_bar
 _NOISE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FLOAT32_NOISE = 1e-3
 NO_COMPONENT = "this layer has no such component"
-MOST_ROWS = 5_000_000  # making and summarizing a table of this size takes a few gigabytes
+MOST_ROWS = 5_000_000  # making and summarizing a table of this size takes about 5 GB
 
 
 def check_rows(count: int, what: str = "This sweep") -> None:

@@ -152,7 +152,13 @@ def faithfulness(rows: pd.DataFrame) -> go.Figure:
         for rank, own in frame.groupby("rank", sort=False):
             curves.curve(figure, place, own["size"], own, *looks[rank], value="drawn")
         whole_model = frame["gap"].iloc[0] if frame["undivided"].any() else 1
-        figure.add_hline(whole_model, line={"color": "#999", "width": 1, "dash": "dot"}, **place)
+        figure.add_hline(
+            whole_model,
+            line={"color": "#999", "width": 1, "dash": "dot"},
+            annotation_text="all edges",
+            annotation_position="top left",
+            **place,
+        )
         curves.name_axes(figure, place, "Edges kept, before pruning (log scale)", frame["scale"].iloc[0])
     figure.update_xaxes(type="log", dtick=1).update_layout(showlegend=True)
     return style.with_notes(figure, effects.notes(frames, "faithfulness"))

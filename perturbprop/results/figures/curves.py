@@ -72,12 +72,12 @@ def _topic(summary: pd.DataFrame) -> str:
 def dose_response(summary: pd.DataFrame) -> go.Figure:
     """Each metric against the rate or the edits. Without several of either, the conditions stand side by side."""
     summary = as_asked(summary)
-    doses, amounts = dose(summary), summary[AMOUNT].drop_duplicates()
-    side_by_side = doses is None or len(amounts) < 2
+    amounts = summary[AMOUNT].drop_duplicates()
+    doses = dose(summary) if len(amounts) > 1 else None
     heading, models = facets(summary, ["model"])
     if len(amounts) == 1:
         heading = ", ".join(filter(None, [heading, style.phrase(amounts.iloc[0].to_dict())]))
-    keys = ["perturbation", *AMOUNT] if side_by_side and len(amounts) > 1 else ["perturbation"]
+    keys = ["perturbation", *AMOUNT] if doses is None and len(amounts) > 1 else ["perturbation"]
     metrics = list(summary["metric"].unique())
     figure, places = panels([""] * len(metrics), titled("Change from the clean run", heading))
     for metric, place in zip(metrics, places, strict=True):
@@ -85,10 +85,12 @@ def dose_response(summary: pd.DataFrame) -> go.Figure:
             for values, rows in style.in_order(own[own["metric"] == metric]).groupby(keys, dropna=False, sort=False):
                 name = f"{plain(style.name_of(dict(zip(keys, values, strict=True))))} {model}".strip()
                 rows = rows.sort_values(AMOUNT)
-                x = [name] if doses is None or side_by_side else doses[0][rows.index]
+                x = [name] if doses is None else doses.places[rows.index]
                 curve(figure, place, x, rows, name, colour_of(values[0]), style.DASHES[index % len(style.DASHES)])
-        name_axes(figure, place, "" if doses is None or side_by_side else doses[1], title_of(metric))
-    return figure.update_layout(showlegend=not side_by_side)
+        name_axes(figure, place, "" if doses is None else doses.title, title_of(metric))
+    if doses is not None:
+        figure.update_xaxes(tickvals=doses.ticks)
+    return figure.update_layout(showlegend=doses is not None)
 
 
 def by_layer(summary: pd.DataFrame, floor: pd.DataFrame | None = None) -> go.Figure:

@@ -42,7 +42,7 @@ def accuracy(summary: pd.DataFrame, metric: str) -> go.Figure:
     doses = dose(summary)
     if not summary.drop_duplicates(["perturbation", *AMOUNT]).duplicated("perturbation").any():
         doses = None
-    figure, models = _by_model(summary.assign(dose=0 if doses is None else doses[0]), _TITLES[metric])
+    figure, models = _by_model(summary.assign(dose=0 if doses is None else doses.places), _TITLES[metric])
     for frame, place in models:
         clean, perturbed = (frame[frame["metric"] == f"{metric}_{side}"] for side in ("clean", "perturbed"))
         if doses is None:
@@ -54,9 +54,11 @@ def accuracy(summary: pd.DataFrame, metric: str) -> go.Figure:
                 own = clean[clean["perturbation"] == rows["perturbation"].iloc[0]].nlargest(1, "n").assign(dose=0)
                 rows = pd.concat([own, rows[rows["dose"] > 0].sort_values("dose")])
                 curve(figure, place, rows["dose"], rows, name, colour, dash)
-        name_axes(figure, place, "" if doses is None else doses[1], _TITLES[metric] if place["col"] == 1 else "")
+        name_axes(figure, place, "" if doses is None else doses.title, _TITLES[metric] if place["col"] == 1 else "")
     if doses is None:
         figure.update_xaxes(type="category")
+    else:
+        figure.update_xaxes(tickvals=doses.ticks)
     return one_scale(figure).update_layout(showlegend=doses is not None)
 
 
