@@ -72,10 +72,10 @@ class Faithfulness(Table):
 
     def _curves(self) -> pd.DataFrame:
         parts = []
-        for labels, rows in split(self.frame, [*self.condition_keys, "metric", "rank"]):
+        for labels, rows in split(self.frame, [*self.condition_keys, "metric"]):
             # What the kept edges restore, from the perturbed run's value, is the recovery of a patch into that run.
-            ratios = Ratios(rows.assign(direction="clean_to_perturbed"), ["size"])
-            means = rows.groupby("size")[["edges", "patched"]].mean()
+            ratios = Ratios(rows.assign(direction="clean_to_perturbed"), ["rank", "size"])
+            means = rows.groupby(["rank", "size"])[["edges", "patched"]].mean()
             columns: dict[str, Any] = {
                 "edges": means["edges"].round().to_numpy(int),
                 "value": means["patched"].to_numpy(),

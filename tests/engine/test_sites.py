@@ -72,7 +72,8 @@ def test_every_site_under_a_shared_prefix_in_a_ragged_batch(texts, monkeypatch, 
 def test_attribution_is_the_slope_at_every_site(texts, kind, engine, site):
     model, hf = pp.load_model(tiny(kind)[0], engine=engine), tiny_hf(kind).double()
     pairs = ragged(model, texts, site.spans_keys)
-    for row in pp.patch(model, pairs, method="attribution", layers=1, **selection(site)).frame.itertuples():
+    layer = 0 if site.first_layer_only else 1
+    for row in pp.patch(model, pairs, method="attribution", layers=layer, **selection(site)).frame.itertuples():
         pair = pairs[row.sample]
         clean = oracle.logits(hf, pair.clean_tokens)[pair.compared[:, 0]]
         values = []

@@ -88,7 +88,7 @@ class Specification(Settings):
             for unit in getattr(self, key) or ():
                 if isinstance(unit, tuple) and unit[0] not in self.layers:
                     raise InputError(f"{key}= lists {unit}, but layers= lacks {unit[0]}: add it, or drop layers=.")
-        if self.layers != [0] and all(SITES[component].first_layer_only for component in self.component):
+        if 0 not in self.layers and all(SITES[component].first_layer_only for component in self.component):
             raise InputError("The embedding comes before layer 0 and nowhere else: drop layers=, or patch 'residual'.")
         return self
 
