@@ -7,7 +7,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import perturbprop as pp
 from benchmarks.harness import BENCHMARKS, MISSED, RANDOM_WEIGHTS, describe_machine
-from perturbprop.inputs.texts import select_as_paper
+from perturbprop.inputs.files.texts import select_as_paper
 
 for module in ("architectures", "attacks", "circuits", "interfaces", "levels", "limits", "studies", "sweeps", "tasks"):
     import_module(f"benchmarks.{module}")  # which registers its benchmarks

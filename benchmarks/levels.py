@@ -10,7 +10,7 @@ import perturbprop as pp
 from benchmarks.harness import GPT2, benchmark, loaded, plain, report_speedup, timed
 from perturbprop.analyses.copying import OVCircuits
 from perturbprop.analyses.heads import copying_tokens
-from perturbprop.inputs.kinds import PAPER_PERTURBATIONS
+from perturbprop.inputs.perturbations.kinds import PAPER_PERTURBATIONS
 
 
 def plain_behavior(tokenizer, tokens, logits):

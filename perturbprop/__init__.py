@@ -7,23 +7,23 @@ if TYPE_CHECKING:
     from perturbprop.analyses.attacks.attack import hotflip
     from perturbprop.analyses.attacks.evaluation import compare_attack, shortlist_ablation
     from perturbprop.analyses.caching import cache
-    from perturbprop.analyses.circuits.faithfulness import faithfulness
-    from perturbprop.analyses.circuits.search import find_circuit
     from perturbprop.analyses.comparison import compare
     from perturbprop.analyses.geometry import propagation
     from perturbprop.analyses.heads import head_scores
     from perturbprop.analyses.patching.causal import causal_test
+    from perturbprop.analyses.patching.faithfulness import faithfulness
+    from perturbprop.analyses.patching.find_circuit import find_circuit
     from perturbprop.analyses.patching.patch import patch
     from perturbprop.analyses.tasks.evaluation import evaluate
     from perturbprop.analyses.tasks.word_recovery import word_recovery
     from perturbprop.engine.loading import load_model
     from perturbprop.engine.model import Model
     from perturbprop.errors import InputError
-    from perturbprop.inputs.pair import Pair
-    from perturbprop.inputs.pairs import Pairs
-    from perturbprop.inputs.perturbations import perturb
-    from perturbprop.inputs.tasks import Task, load_task
-    from perturbprop.inputs.texts import load_pairs, load_texts
+    from perturbprop.inputs.files.texts import load_pairs, load_texts
+    from perturbprop.inputs.pairs.pair import Pair
+    from perturbprop.inputs.pairs.pairs import Pairs
+    from perturbprop.inputs.perturbations.perturb import perturb
+    from perturbprop.inputs.tasks.task import Task, load_task
     from perturbprop.metrics.answers import LogitDiff
     from perturbprop.notebook.explorer import explore
     from perturbprop.notebook.inspector import inspect_head

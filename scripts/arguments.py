@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import perturbprop as pp
-from perturbprop.inputs.texts import select_as_paper
+from perturbprop.inputs.files.texts import select_as_paper
 
 
 def passages_and_output(description, n, out):

@@ -4,7 +4,7 @@ import pandas as pd
 from arguments import passages_and_output
 
 import perturbprop as pp
-from perturbprop.inputs.kinds import PAPER_PERTURBATIONS
+from perturbprop.inputs.perturbations.kinds import PAPER_PERTURBATIONS
 from perturbprop.results.files import save_table
 from perturbprop.results.patching import CausalTest
 

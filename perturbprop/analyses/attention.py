@@ -11,7 +11,7 @@ from perturbprop.analyses.rows import Columns, broadcast
 from perturbprop.engine.activations import Run
 from perturbprop.engine.architecture import NO_ATTENTION
 from perturbprop.engine.base import Engine
-from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.maths.metrics import span_entropy
 from perturbprop.metrics.record import NOTHING_COMPARED
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from perturbprop.analyses.rows import Columns, broadcast
 from perturbprop.engine.activations import Run
-from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.metrics.record import NOTHING_COMPARED, Metric, Subject
 from perturbprop.metrics.table import BEHAVIOR
 

@@ -9,7 +9,7 @@ from perturbprop.engine.borrowing import AttachedHooks, then_undo
 from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError
 from perturbprop.graph.sites import hook_name
-from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pairs.pair import Pair
 
 
 def cache(model: ModelLike, pair: Pair, names: str | Sequence[str] | None = None) -> tuple[Any, Any]:

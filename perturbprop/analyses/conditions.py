@@ -7,7 +7,7 @@ import pandas as pd
 
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pairs import Pairs
 
 
 def checked_conditions(model: Model, pairs: Pairs | Sequence[Pairs]) -> list[Pairs]:

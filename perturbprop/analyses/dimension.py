@@ -12,7 +12,7 @@ from jaxtyping import Float
 from perturbprop.analyses.geometry import FEWEST_POSITIONS, Residuals, States
 from perturbprop.analyses.rows import Columns, broadcast
 from perturbprop.engine.activations import Run
-from perturbprop.inputs.pair import Pair, common_prefix
+from perturbprop.inputs.pairs.pair import Pair, common_prefix
 from perturbprop.maths.metrics import twonn
 from perturbprop.results.table import GROUP_SIZE
 

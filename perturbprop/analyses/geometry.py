@@ -16,8 +16,8 @@ from perturbprop.engine.base import Engine
 from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError, check_count
 from perturbprop.graph.sites import FINAL_NORM, hook_names
-from perturbprop.inputs.pair import Pair
-from perturbprop.inputs.texts import unrelated_text
+from perturbprop.inputs.files.texts import unrelated_text
+from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.inputs.vocabulary import Tokenization
 from perturbprop.maths.metrics import centred_gram, cosine, gram_alignment, kept_dimensions
 from perturbprop.results.comparison import FARTHEST, PropagationMap

@@ -17,8 +17,8 @@ from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import Model, ModelLike, as_model
 from perturbprop.errors import check_count
 from perturbprop.graph.sites import hook_names
-from perturbprop.inputs.pairs import Pairs
-from perturbprop.inputs.perturbations import perturb
+from perturbprop.inputs.pairs.pairs import Pairs
+from perturbprop.inputs.perturbations.perturb import perturb
 from perturbprop.inputs.vocabulary import Tokenization
 from perturbprop.maths.ranges import FRACTION
 from perturbprop.maths.stats import share_interval

@@ -37,7 +37,7 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     if "template" in settings:  # a shell leaves the two characters of \n as they are
         settings["template"] = settings["template"].replace("\\n", "\n")
     if "few_shot" in settings:
-        from perturbprop.inputs.files import read_text
+        from perturbprop.inputs.files.text_formats import read_text
 
         settings["few_shot"] = read_text(settings["few_shot"])
     if "marks" in settings:
@@ -244,7 +244,7 @@ def _one_analysis(analysis: str, sweep: dict[str, Any], flags: dict[str, Any]) -
 def _prepare(flags: dict[str, Any]) -> tuple["Study", list[str], Any]:
     """Checked settings and texts, and only then the model."""
     from perturbprop.results.files import check_table_path
-    from perturbprop.study.outputs import check_not_an_input
+    from perturbprop.study.storage.outputs import check_not_an_input
 
     study = pp.Study(**_settings(flags))
     if flags["out"] is not None:
@@ -376,7 +376,7 @@ def reproduce(
     flags = dict(locals())
     from perturbprop.paper.claims import MODELS, judge
     from perturbprop.paper.reproduction import paper_studies
-    from perturbprop.study.outputs import check_exportable, check_not_an_input, export
+    from perturbprop.study.storage.outputs import check_exportable, check_not_an_input, export
 
     def show_verdicts(results: "StudyResults", plan: "Plan") -> None:
         """Runs into one folder add up to the paper's study, so the claims are judged on all that it holds."""

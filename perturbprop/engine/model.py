@@ -17,8 +17,8 @@ from perturbprop.engine.kernels import limit_kernel_caches
 from perturbprop.engine.memory import default_budget, process_heap
 from perturbprop.engine.probe import Probe
 from perturbprop.errors import InputError, check_choice
-from perturbprop.inputs.pair import Pair
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pair import Pair
+from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.inputs.vocabulary import Tokenization, Vocabulary
 
 if TYPE_CHECKING:

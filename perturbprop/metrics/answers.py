@@ -15,8 +15,8 @@ from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.batch import Row
 from perturbprop.engine.readout import Prediction
 from perturbprop.errors import InputError
-from perturbprop.inputs.pair import Pair
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pair import Pair
+from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.metrics.record import Metric, Scores, Subject, Term, last
 
 # An answer is refused if a space before it makes it this many times as likely. On GPT-2, Pythia-70m and SmolLM2, the

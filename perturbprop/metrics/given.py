@@ -8,7 +8,7 @@ import torch
 
 from perturbprop.engine.readout import Prediction
 from perturbprop.errors import InputError, check_choice
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.metrics.answers import LogitDiff
 from perturbprop.metrics.record import Metric, Scores, Subject
 from perturbprop.metrics.table import PATCHING_METRICS

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from perturbprop.engine.base import Engine
 from perturbprop.engine.readout import Prediction
-from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.maths.ranges import ANY, Range
 
 Scores = Float[Tensor, "*row"]

@@ -9,7 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from perturbprop.engine.readout import Prediction
-from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.maths.metrics import text_distance
 from perturbprop.maths.ranges import FRACTION, NEGATIVE, POSITIVE, SHARE
 from perturbprop.metrics.answers import answer_logprob_terms, own_logit_diff_terms

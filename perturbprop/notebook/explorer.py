@@ -15,7 +15,7 @@ from perturbprop.engine.architecture import layers_with
 from perturbprop.engine.model import Model, ModelLike, as_model
 from perturbprop.errors import InputError, check_index
 from perturbprop.inputs.display import as_html, direction, visible
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.notebook.inspector import Inspector, Kept, state_of
 from perturbprop.notebook.overview import Panels, head_panels, overview_html
 from perturbprop.results.heads import SCORES, HeadScores

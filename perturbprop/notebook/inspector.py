@@ -18,8 +18,8 @@ from perturbprop.engine.borrowing import lock_of
 from perturbprop.engine.model import Model, ModelLike, as_model
 from perturbprop.errors import InputError, check_index
 from perturbprop.graph.sites import hook_names
-from perturbprop.inputs.pair import Pair
-from perturbprop.inputs.texts import load_texts
+from perturbprop.inputs.files.texts import load_texts
+from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.maths.metrics import merge_keys, span_entropy
 from perturbprop.results.heads import HeadScores, check_model
 from perturbprop.results.inspection import HeadInspection

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from perturbprop.inputs.kinds import PAPER_PERTURBATIONS
+from perturbprop.inputs.perturbations.kinds import PAPER_PERTURBATIONS
 from perturbprop.results.conclusions import ATTACK, CONTROL
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import describe, matching

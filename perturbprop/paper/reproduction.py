@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from perturbprop.errors import InputError, check_choice, check_count
-from perturbprop.inputs.texts import load_texts, select_as_paper
+from perturbprop.inputs.files.texts import load_texts, select_as_paper
 from perturbprop.paper.claims import ATTACK_RATES, RATES, SHORTLISTS, short_name
 from perturbprop.study.api import Study
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from perturbprop.inputs.kinds import PERTURBATIONS
+from perturbprop.inputs.perturbations.kinds import PERTURBATIONS
 
 _PERTURBATIONS = {name: kind.description for name, kind in PERTURBATIONS.items()} | {
     "custom": "The edits in your own pairs.",

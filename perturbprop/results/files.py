@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from perturbprop.errors import InputError, check_choice
-from perturbprop.inputs.formulas import guarded
+from perturbprop.inputs.files.formulas import guarded
 from perturbprop.results.figures.style import CONFIG
 
 TABLE_FORMATS = (".csv", ".parquet", ".jsonl")

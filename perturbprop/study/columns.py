@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from perturbprop.errors import InputError, as_list
-from perturbprop.inputs.pairs import Pairs
-from perturbprop.inputs.question import Question
-from perturbprop.inputs.tasks import Task, load_task
-from perturbprop.inputs.texts import load_pairs, load_texts
-from perturbprop.inputs.windows import one_for_each
+from perturbprop.inputs.files.texts import load_pairs, load_texts
+from perturbprop.inputs.pairs.pairs import Pairs
+from perturbprop.inputs.perturbations.windows import one_for_each
+from perturbprop.inputs.tasks.question import Question
+from perturbprop.inputs.tasks.task import Task, load_task
 from perturbprop.study.settings import PAIR_COLUMNS, TASK_SETTINGS, StudySettings
 from perturbprop.study.units import Columns
 

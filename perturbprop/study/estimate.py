@@ -8,9 +8,9 @@ import pandas as pd
 
 from perturbprop.study.kinds import KINDS
 from perturbprop.study.plan import Plan
+from perturbprop.study.storage.writer import Writer
 from perturbprop.study.units import Unit
 from perturbprop.study.worker import Job, perform, release
-from perturbprop.study.writer import Writer
 
 
 def estimate(plan: Plan, folder: Path | None) -> pd.DataFrame:

@@ -10,6 +10,7 @@ from perturbprop.errors import InputError
 from perturbprop.study import worker
 from perturbprop.study.plan import Plan
 from perturbprop.study.units import Task
+lazy from perturbprop.study.cluster.client import connected, run_tasks
 
 # Runs a job's tasks, and gives each one's outcome as it finishes.
 Executor = Callable[[worker.Job, Iterable[Task | None]], Iterator[worker.Outcome]]
@@ -29,7 +30,5 @@ def executor_for(plans: Sequence[Plan], workers: int | None, client: Any) -> Ite
         raise InputError("Workers need the dask extra: run pip install '.[dask]' in the checkout.")
     if any(source.is_loaded for plan in plans for source in plan.sources.values()):
         raise InputError("Workers load each model themselves: give its name or folder, not a loaded model.")
-    from perturbprop.study import cluster
-
-    with cluster.connected(workers, client) as connection:
-        yield partial(cluster.run_tasks, connection, workers)
+    with connected(workers, client) as connection:
+        yield partial(run_tasks, connection, workers)

@@ -9,15 +9,15 @@ import pandas as pd
 
 from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.report.findings import statements
 from perturbprop.report.page import write_report
 from perturbprop.results.study import StudyTables
 from perturbprop.results.table import matching
-from perturbprop.study.manifest import Manifest
-from perturbprop.study.outputs import export
 from perturbprop.study.plan import Plan
-from perturbprop.study.store import MANIFEST, Store
+from perturbprop.study.storage.manifest import Manifest
+from perturbprop.study.storage.outputs import export
+from perturbprop.study.storage.store import MANIFEST, Store
 from perturbprop.study.units import Condition
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from perturbprop.errors import InputError, check_choice
-from perturbprop.inputs.kinds import PERTURBATIONS
-from perturbprop.inputs.question import Question
+from perturbprop.inputs.perturbations.kinds import PERTURBATIONS
+from perturbprop.inputs.perturbations.windows import PASSAGE_TOKENS
+from perturbprop.inputs.tasks.question import Question
 from perturbprop.inputs.vocabulary import CHAT_DATE
-from perturbprop.inputs.windows import PASSAGE_TOKENS
 from perturbprop.metrics.table import BEHAVIOR, METRICS
 from perturbprop.settings import Settings
 from perturbprop.study.columns import read_columns

@@ -13,8 +13,8 @@ from perturbprop.study.executors import Executor, executor_for
 from perturbprop.study.folder import StudyResults
 from perturbprop.study.plan import Plan
 from perturbprop.study.sources import Source
+from perturbprop.study.storage.writer import Writer, locked
 from perturbprop.study.worker import Job
-from perturbprop.study.writer import Writer, locked
 
 
 def run_plans(plans: Sequence[Plan], folder: Path, workers: int | None, client: Any, progress: bool) -> StudyResults:

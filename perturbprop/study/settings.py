@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from perturbprop.analyses.patching.specification import Specification, check_steps_apply
 from perturbprop.errors import InputError, as_list, check_choice, check_rate
-from perturbprop.inputs.kinds import PAPER_PERTURBATIONS, PERTURBATIONS
+from perturbprop.inputs.perturbations.kinds import PAPER_PERTURBATIONS, PERTURBATIONS
 from perturbprop.settings import SEVERAL, Count, Index, Settings, distinct
 
 DEFAULT_ANALYSES = ("behavior", "geometry", "attention", "patching")

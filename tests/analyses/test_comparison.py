@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import perturbprop as pp
-from perturbprop.inputs.texts import unrelated_text
+from perturbprop.inputs.files.texts import unrelated_text
 from tests import oracle
 from tests.models import DEVICE, FUSED, HOOKS_ONLY, pretrained, tiny
 

@@ -6,7 +6,7 @@ from scipy import stats
 from transformers import AutoTokenizer
 
 import perturbprop as pp
-from perturbprop.inputs.grading import holds_answer
+from perturbprop.inputs.tasks.grading import holds_answer
 from perturbprop.results.answers import Answers
 from perturbprop.results.table import POOLED
 from tests.chat import TEMPLATES, chat_ids, tiny_chat

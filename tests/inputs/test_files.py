@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perturbprop.errors import InputError
-from perturbprop.inputs import binary_files, files, limits
-from perturbprop.inputs.texts import load_pairs, load_texts
+from perturbprop.inputs.files import binary_formats, limits, text_formats
+from perturbprop.inputs.files.texts import load_pairs, load_texts
 from perturbprop.results.files import save_table
 
 TEXTS = ["The café’s “best”, at £3; really.", ' spaces and "quotes" ', "NA", "null", "007"]
@@ -196,7 +196,7 @@ def test_a_pair_needs_exactly_one_tab(save):
 def test_limits_on_text(save, pipe, monkeypatch):
     with pytest.raises(InputError, match="2,000,000 lines"):
         load_texts(save("a.txt", "a\n" * (limits.MAX_ROWS + 1)))
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(text_formats, "MAX_FILE_BYTES", 10)
     pipe("a" * 11)
     for source in ("-", save("b.txt", "a" * 11)):
         with pytest.raises(InputError, match="limit of 10 bytes"):
@@ -205,7 +205,7 @@ def test_limits_on_text(save, pipe, monkeypatch):
 
 
 def test_limits_on_unpacked_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(binary_files, "MAX_UNPACKED_BYTES", 100_000)
+    monkeypatch.setattr(binary_formats, "MAX_UNPACKED_BYTES", 100_000)
     pq.write_table(pa.table({"text": ["a" * 1000] * 1000}), tmp_path / "a.parquet")
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("sheet.xml", "a" * 1_000_000)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import perturbprop as pp
-from perturbprop.inputs.kinds import PAPER_PERTURBATIONS, PERTURBATIONS
+from perturbprop.inputs.perturbations.kinds import PAPER_PERTURBATIONS, PERTURBATIONS
 from tests.models import boot, tiny, tiny_hf
 
 
@@ -100,7 +100,8 @@ def test_own_function(model):
 
 def test_hash_seed_does_not_matter():
     code = (
-        "from perturbprop.inputs.kinds.words import *; from perturbprop.inputs.perturbations import passage_rng;"
+        "from perturbprop.inputs.perturbations.kinds.words import *;"
+        "from perturbprop.inputs.perturbations.perturb import passage_rng;"
         "print(synonym('big red dog', Noise(passage_rng(0, 'k', 't'), 1, "
         "'aligned', None, np.ones(11, bool), lambda w: set('abcdefgh'))).text)"
     )

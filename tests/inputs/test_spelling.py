@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rapidfuzz.distance import OSA
 
 import perturbprop as pp
-from perturbprop.inputs.kinds import PERTURBATIONS
+from perturbprop.inputs.perturbations.kinds import PERTURBATIONS
 from tests.models import tiny, tiny_sentencepiece
 
 SPELLING = ["delete", "insert", "swap", "case", "space", "homoglyph", "split"]

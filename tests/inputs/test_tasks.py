@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import perturbprop as pp
-from perturbprop.inputs.kinds import PERTURBATIONS
+from perturbprop.inputs.perturbations.kinds import PERTURBATIONS
 from tests.chat import TEMPLATES, chat_ids, tiny_chat
 from tests.models import sentencepiece, tiny_hf
 

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from perturbprop.errors import InputError
-from perturbprop.inputs.limits import MAX_PASSAGE_CHARACTERS
-from perturbprop.inputs.texts import as_passages, load_pairs, load_texts, select_as_paper, unrelated_text
+from perturbprop.inputs.files.limits import MAX_PASSAGE_CHARACTERS
+from perturbprop.inputs.files.texts import as_passages, load_pairs, load_texts, select_as_paper, unrelated_text
 
 DATA = Path(__file__).parents[2] / "data"
 TEXTS = [" one ", "NA", "007"]
@@ -161,7 +161,7 @@ def test_the_example_inputs_load():
 
 def test_reading_a_csv_file_imports_nothing_heavy():
     code = (
-        "import sys; from perturbprop.inputs.texts import load_pairs; load_pairs(sys.argv[1]);"
+        "import sys; from perturbprop.inputs.files.texts import load_pairs; load_pairs(sys.argv[1]);"
         "print({'torch', 'pandas', 'datasets', 'pyarrow', 'openpyxl'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, DATA / "pairs.csv"], text=True) == "set()\n"

@@ -8,7 +8,7 @@ import torch
 from tokenizers import decoders, normalizers
 
 import perturbprop as pp
-from perturbprop.inputs.kinds import PERTURBATIONS
+from perturbprop.inputs.perturbations.kinds import PERTURBATIONS
 from tests import oracle
 from tests.models import END, boot, pretrained, sentencepiece, tiny_hf, tiny_sentencepiece, tokenizer
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import perturbprop as pp
-from perturbprop.inputs.kinds import PERTURBATIONS
+from perturbprop.inputs.perturbations.kinds import PERTURBATIONS
 from perturbprop.metrics.table import METRICS
 from perturbprop.report.findings import statements
 from perturbprop.report.findings.claims import Claim, Finding, closest_rival, stated

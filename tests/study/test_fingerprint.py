@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import perturbprop as pp
+from perturbprop.study.cluster.parcel import Parcel
 from perturbprop.study.fingerprint import Fingerprint
-from perturbprop.study.parcel import Parcel
 from perturbprop.study.worker import Job
 
 # Each defines `f`, and holds a 1 where an edit would change what `f` computes.

@@ -14,7 +14,7 @@ import torch
 from distributed import Client, Security
 
 import perturbprop as pp
-from perturbprop.study import cluster
+from perturbprop.study.cluster import client as cluster
 from tests.studies import assert_same_tables, cheap, dropping, reading, small, unit_files
 
 

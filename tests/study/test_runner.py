@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 
 import perturbprop as pp
-from perturbprop.study.unit_files import UnitFiles
-from perturbprop.study.writer import locked
+from perturbprop.study.storage.unit_files import UnitFiles
+from perturbprop.study.storage.writer import locked
 from tests.models import boot, save_tiny, tiny, tiny_hf
 from tests.studies import assert_same_tables, cheap, small, unit_files, watch_units
 

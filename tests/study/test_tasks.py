@@ -8,7 +8,8 @@ from distributed import Client
 import perturbprop as pp
 from perturbprop.analyses.patching import sweep
 from perturbprop.cli import main
-from perturbprop.study import cluster, plan
+from perturbprop.study import plan
+from perturbprop.study.cluster import client as cluster
 from tests.chat import tiny_chat
 from tests.studies import HOSTILE, assert_same_tables, watch_units
 

@@ -11,11 +11,11 @@ from perturbprop.analyses.attacks.search import Search, Strategy
 from perturbprop.engine.low_precision.differences import LowPrecision
 from perturbprop.engine.model import PRECISIONS, Model, ModelLike, as_model
 from perturbprop.errors import check_choice, check_count, check_rate
-from perturbprop.inputs.builder import PairBuilder
-from perturbprop.inputs.kinds.record import Noise
-from perturbprop.inputs.pairs import Pairs
-from perturbprop.inputs.perturbations import passage_rng
-from perturbprop.inputs.windows import windows
+from perturbprop.inputs.pairs.builder import PairBuilder
+from perturbprop.inputs.pairs.pairs import Pairs
+from perturbprop.inputs.perturbations.kinds.record import Noise
+from perturbprop.inputs.perturbations.perturb import passage_rng
+from perturbprop.inputs.perturbations.windows import windows
 from perturbprop.progress import progress_bar
 from perturbprop.results.conclusions import ATTACK, CONTROL
 

@@ -10,7 +10,7 @@ from perturbprop.analyses.attacks.attack import hotflip
 from perturbprop.analyses.comparison import compare
 from perturbprop.engine.model import Model, ModelLike, as_model
 from perturbprop.errors import InputError, check_count
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.results.attacks import AttackComparison, ShortlistAblation
 from perturbprop.results.conclusions import ATTACK, CONTROL
 from perturbprop.results.table import CONDITION

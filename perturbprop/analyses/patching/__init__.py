@@ -1,1 +1,1 @@
-"""Activation patching: its metrics, one pair's trial, sweeps over components, and the causal test."""
+"""Activation patching, of nodes and of edges: sweeps, paths, circuits and their faithfulness, and the causal test."""

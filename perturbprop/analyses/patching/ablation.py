@@ -14,7 +14,7 @@ from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.memory import in_batches
 from perturbprop.errors import InputError
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pairs import Pairs
 
 # Each site's values by position. A position past the last of them takes the last.
 type SiteValues = Mapping[str, Tensor]

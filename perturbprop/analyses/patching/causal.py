@@ -12,7 +12,7 @@ from perturbprop.engine.architecture import layers_with
 from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError, check_count
 from perturbprop.graph.sites import Node, hook_names
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.metrics.given import MetricLike
 from perturbprop.results.figures.heatmaps import as_matrix
 from perturbprop.results.heads import HeadScores, Score

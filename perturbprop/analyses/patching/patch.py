@@ -6,20 +6,20 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from perturbprop.analyses.circuits.edges import EdgeEstimates, exact_work
-from perturbprop.analyses.circuits.paths import paths
-from perturbprop.analyses.circuits.stream import Stream
+from perturbprop.analyses.patching.edges import EdgeEstimates, exact_work
 from perturbprop.analyses.patching.estimates import Estimates
 from perturbprop.analyses.patching.exact import Chosen, Exact, Target
+from perturbprop.analyses.patching.paths import paths
 from perturbprop.analyses.patching.screening import merge_verified, screen
 from perturbprop.analyses.patching.specification import Ablation, Direction, Specification
+from perturbprop.analyses.patching.stream import Stream
 from perturbprop.analyses.patching.sweep import Sweep, Work, check_rows
 from perturbprop.engine.architecture import unit_counts
 from perturbprop.engine.model import PRECISIONS, ModelLike, Precision, as_model
 from perturbprop.errors import InputError, check_choice, check_count
 from perturbprop.graph.edges import INPUT
 from perturbprop.graph.sites import Component, Method, Node
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.metrics.given import MetricLike
 from perturbprop.results.patching import Patching
 

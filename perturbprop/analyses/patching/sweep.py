@@ -19,8 +19,8 @@ from perturbprop.engine.base import Engine
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError, check_choice
 from perturbprop.graph.sites import SITES
-from perturbprop.inputs.pair import Pair
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pair import Pair
+from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.metrics.given import resolve_metrics
 from perturbprop.metrics.record import NOTHING_COMPARED, Term
 from perturbprop.progress import progress_bar

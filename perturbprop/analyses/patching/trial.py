@@ -16,7 +16,7 @@ from perturbprop.engine.patches import Patch
 from perturbprop.engine.readout import Prediction
 from perturbprop.errors import InputError
 from perturbprop.graph.sites import Node
-from perturbprop.inputs.pair import Pair
+from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.metrics.record import Metric, Subject
 
 Rows = Int[np.ndarray, "n 2"]  # (clean, perturbed) positions. An ablation's unaligned ones have -1 for the other side.

@@ -15,9 +15,9 @@ from perturbprop.engine.base import Engine
 from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError, check_count
-from perturbprop.inputs.grading import holds_answer
-from perturbprop.inputs.pair import Pair
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pair import Pair
+from perturbprop.inputs.pairs.pairs import Pairs
+from perturbprop.inputs.tasks.grading import holds_answer
 from perturbprop.progress import progress_bar
 from perturbprop.results.answers import Answers
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.batch import Row
-from perturbprop.inputs.pair import common_prefix
+from perturbprop.inputs.pairs.pair import common_prefix
 
 # Kept runs are read again at once, so holding more of them than this many numbers only spends memory.
 _MOST_KEPT = 2**27

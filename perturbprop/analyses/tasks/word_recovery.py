@@ -22,9 +22,9 @@ from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError, check_count
 from perturbprop.graph.sites import hook_names
-from perturbprop.inputs.pair import Pair
-from perturbprop.inputs.pairs import Pairs
-from perturbprop.inputs.regions import EditedWord
+from perturbprop.inputs.pairs.pair import Pair
+from perturbprop.inputs.pairs.pairs import Pairs
+from perturbprop.inputs.pairs.regions import EditedWord
 from perturbprop.progress import progress_bar
 from perturbprop.results.word_recovery import WordRecovery
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from perturbprop.analyses.circuits.faithfulness import faithfulness
-from perturbprop.analyses.circuits.search import find_circuit
+from perturbprop.analyses.patching.faithfulness import faithfulness
+from perturbprop.analyses.patching.find_circuit import find_circuit
 from perturbprop.engine.model import Model
 from perturbprop.study.kinds.patching import check_sweep, pairs_to_patch, sweep_requests
 from perturbprop.study.kinds.record import Kind

@@ -6,10 +6,10 @@ import pandas as pd
 
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError
-from perturbprop.inputs.builder import PairBuilder
-from perturbprop.inputs.pairs import Pairs
-from perturbprop.inputs.perturbations import OwnFunction, make_pairs
-from perturbprop.inputs.windows import windows
+from perturbprop.inputs.pairs.builder import PairBuilder
+from perturbprop.inputs.pairs.pairs import Pairs
+from perturbprop.inputs.perturbations.perturb import OwnFunction, make_pairs
+from perturbprop.inputs.perturbations.windows import windows
 from perturbprop.results.table import matching
 from perturbprop.study.columns import marked, only_of, texts_of
 from perturbprop.study.settings import StudySettings

@@ -8,8 +8,8 @@ from perturbprop.analyses.patching.sweep import Sweep, check_rows
 from perturbprop.engine.architecture import unit_counts
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError
-from perturbprop.inputs.kinds import PERTURBATIONS
-from perturbprop.inputs.pairs import Pairs
+from perturbprop.inputs.pairs.pairs import Pairs
+from perturbprop.inputs.perturbations.kinds import PERTURBATIONS
 from perturbprop.metrics.table import METRICS
 from perturbprop.results.table import GROUP_SIZE
 from perturbprop.study.kinds.pairs import answered, make, pairs_of

@@ -6,8 +6,8 @@ from perturbprop.analyses.tasks.evaluation import evaluate, has_written_answers
 from perturbprop.analyses.tasks.word_recovery import plan_trials, word_recovery
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError
-from perturbprop.inputs.pairs import Pairs
-from perturbprop.inputs.question import Question
+from perturbprop.inputs.pairs.pairs import Pairs
+from perturbprop.inputs.tasks.question import Question
 from perturbprop.results.answers import Answers
 from perturbprop.results.table import matching
 from perturbprop.study.kinds.pairs import answered, pairs_of

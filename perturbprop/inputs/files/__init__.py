@@ -1,0 +1,1 @@
+"""Reading passages, pairs and tables from files, standard input and Python objects."""

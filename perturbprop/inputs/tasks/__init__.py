@@ -1,0 +1,1 @@
+"""Questions with answers: reading them, making their prompts, and grading a reply."""

@@ -1,0 +1,1 @@
+"""Running a study's tasks on Dask workers."""

@@ -1,0 +1,1 @@
+"""A study's folder on disk: its manifest, its units' files and their checksums."""
