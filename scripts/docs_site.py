@@ -18,7 +18,7 @@ def on_files(files, config):
     readme = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
     readme = re.sub(r"\]\((?!http|#)", "](../", readme).replace("](../docs/", "](")
     calls = [
-        f"::: perturbprop.{pp._HOMES[name]}.{name}\n    options: {{members: {MEMBERS.get(name, [])}}}"
+        f"::: {getattr(pp, name).__module__}.{name}\n    options: {{members: {MEMBERS.get(name, [])}}}"
         for name in sorted(pp.__all__, key=str.lower)
     ]
     files.append(File.generated(config, "index.md", content=readme))

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+lazy from transformer_lens.utilities import get_act_name
+
 from perturbprop.engine.architecture import hf_config
 from perturbprop.engine.borrowing import AttachedHooks, then_undo
 from perturbprop.engine.model import ModelLike, as_model
@@ -28,8 +30,6 @@ def cache(model: ModelLike, pair: Pair, names: str | Sequence[str] | None = None
         >>> clean, perturbed = pp.cache(model, pairs[0], names=["pattern"])
         >>> clean["pattern", 0]
     """
-    from transformer_lens.utilities import get_act_name
-
     model = as_model(model)
     model.check(pair, single=True)
     known, wanted = model.bridge.hook_dict, []

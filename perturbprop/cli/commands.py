@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
+lazy import pandas as pd
 
 import perturbprop as pp
 from perturbprop.cli import options as o
@@ -16,11 +17,20 @@ from perturbprop.cli.terminal import say, show_table
 from perturbprop.errors import InputError, as_list
 from perturbprop.graph.sites import SITES
 from perturbprop.study.file import read_study_file
-
-if TYPE_CHECKING:
-    from perturbprop.study.api import Study
-    from perturbprop.study.folder import StudyResults
-    from perturbprop.study.plan import Plan
+lazy from perturbprop.analyses.patching.specification import Specification
+lazy from perturbprop.inputs.files.text_formats import read_text
+lazy from perturbprop.paper.claims import MODELS, judge
+lazy from perturbprop.paper.reproduction import paper_studies
+lazy from perturbprop.report.findings.patching import CHOSEN_BY_OUTCOME
+lazy from perturbprop.results.figures.style import name_of
+lazy from perturbprop.results.files import check_table_path, save_table
+lazy from perturbprop.results.table import CONDITION, split
+lazy from perturbprop.study.api import Study
+lazy from perturbprop.study.estimate import estimate
+lazy from perturbprop.study.folder import StudyResults
+lazy from perturbprop.study.plan import Plan
+lazy from perturbprop.study.runner import run_plans
+lazy from perturbprop.study.storage.outputs import check_exportable, check_not_an_input, export
 
 
 def _given(**settings: Any) -> dict[str, Any]:
@@ -37,8 +47,6 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     if "template" in settings:  # a shell leaves the two characters of \n as they are
         settings["template"] = settings["template"].replace("\\n", "\n")
     if "few_shot" in settings:
-        from perturbprop.inputs.files.text_formats import read_text
-
         settings["few_shot"] = read_text(settings["few_shot"])
     if "marks" in settings:
         settings["marks"] = dict(map(_mark, settings["marks"]))
@@ -55,15 +63,9 @@ def _mark(flag: str) -> tuple[str, int | str]:
 
 
 def _execute(
-    studies: Sequence["Study"], flags: dict[str, Any], out: Path, show: Callable[["StudyResults", "Plan"], None]
+    studies: Sequence[Study], flags: dict[str, Any], out: Path, show: Callable[[StudyResults, Plan], None]
 ) -> int:
     """Run the studies and `show` their results, or print their estimate. Returns the exit status."""
-    import pandas as pd
-
-    from perturbprop.study.estimate import estimate
-    from perturbprop.study.plan import Plan
-    from perturbprop.study.runner import run_plans
-
     plans = [Plan(study) for study in studies]
     if flags["dry_run"]:
         left = pd.concat([estimate(plan, out) for plan in plans])
@@ -77,12 +79,12 @@ def _execute(
     return int(any(name in results.failures for plan in plans for name in plan.sources))
 
 
-def _show_findings(results: "StudyResults", plan: "Plan") -> None:
+def _show_findings(results: StudyResults, plan: Plan) -> None:
     for finding in results.asked_by(plan).findings:
         say(f"- {finding}")
 
 
-def _show_sweep(results: "StudyResults", plan: "Plan") -> None:
+def _show_sweep(results: StudyResults, plan: Plan) -> None:
     asked = results.asked_by(plan)
     if plan.study.patching.broken and not asked.has("patching"):
         say("No question was broken, so there is nothing to patch.")
@@ -96,16 +98,11 @@ def _show_sweep(results: "StudyResults", plan: "Plan") -> None:
 
 
 def _say_if_broken(broken: bool) -> None:
-    from perturbprop.report.findings.patching import CHOSEN_BY_OUTCOME
-
     if broken:
         say(CHOSEN_BY_OUTCOME)
 
 
-def _show_circuits(results: "StudyResults", plan: "Plan") -> None:
-    from perturbprop.results.figures.style import name_of
-    from perturbprop.results.table import CONDITION, split
-
+def _show_circuits(results: StudyResults, plan: Plan) -> None:
     asked = results.asked_by(plan)
     if not asked.has("circuit"):
         say("No question was broken, so there is nothing to trace." if plan.study.circuit.broken else "No results.")
@@ -202,8 +199,6 @@ def patch(
 ) -> int:
     """Run a patching sweep, by default on token noise, or for a task on typos."""
     given = dict(locals())
-    from perturbprop.analyses.patching.specification import Specification
-
     parsed = {
         "layers": layer,
         "heads": [one.split(".") if "." in one else one for one in head or ()],
@@ -235,17 +230,14 @@ def circuit(
     return _execute([_one_analysis("circuit", search, flags)], flags, out, _show_circuits)
 
 
-def _one_analysis(analysis: str, sweep: dict[str, Any], flags: dict[str, Any]) -> "Study":
+def _one_analysis(analysis: str, sweep: dict[str, Any], flags: dict[str, Any]) -> Study:
     defaults = {} if flags["pairs"] else {"perturbations": "typo" if flags["task"] else "token"}
     table = {analysis: sweep | _given(metrics=flags["metrics"], broken=flags["broken"])}
     return pp.Study(**defaults | _settings(flags) | table, analyses=analysis)
 
 
-def _prepare(flags: dict[str, Any]) -> tuple["Study", list[str], Any]:
+def _prepare(flags: dict[str, Any]) -> tuple[Study, list[str], Any]:
     """Checked settings and texts, and only then the model."""
-    from perturbprop.results.files import check_table_path
-    from perturbprop.study.storage.outputs import check_not_an_input
-
     study = pp.Study(**_settings(flags))
     if flags["out"] is not None:
         check_not_an_input([check_table_path(flags["out"])], [study.texts])
@@ -273,10 +265,6 @@ def perturb(
 ) -> None:
     """Show pairs, or save them. By default the perturbation is typo."""
     study, passages, loaded = _prepare({**locals(), "perturbations": perturbations or "typo"})
-    import pandas as pd
-
-    from perturbprop.results.files import save_table
-
     window: dict[str, Any] = {"max_tokens": study.max_tokens or 128, "protocol": study.protocol}
     window |= {"edits": edits, "only": re.compile(only_pattern) if only_pattern else only}
     frames = []
@@ -374,11 +362,8 @@ def reproduce(
 ) -> int:
     """Run the paper's study, and judge each of its figures and claims."""
     flags = dict(locals())
-    from perturbprop.paper.claims import MODELS, judge
-    from perturbprop.paper.reproduction import paper_studies
-    from perturbprop.study.storage.outputs import check_exportable, check_not_an_input, export
 
-    def show_verdicts(results: "StudyResults", plan: "Plan") -> None:
+    def show_verdicts(results: StudyResults, plan: Plan) -> None:
         """Runs into one folder add up to the paper's study, so the claims are judged on all that it holds."""
         verdicts = judge(results)
         export(out, {"verdicts.csv": verdicts})

@@ -1,12 +1,10 @@
 """Printing. Every line goes through `say`, so that users' text cannot act on the terminal."""
 
 import sys
-from typing import TYPE_CHECKING
+
+lazy import pandas as pd
 
 from perturbprop.inputs.display import visible
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def say(line: str = "", error: bool = False) -> None:
@@ -15,10 +13,8 @@ def say(line: str = "", error: bool = False) -> None:
     print(visible(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
-def show_table(frame: "pd.DataFrame") -> None:
+def show_table(frame: pd.DataFrame) -> None:
     """Text to the left and numbers to the right, with missing values and empty columns left out."""
-    import pandas as pd
-
     columns = []
     for name, values in frame.items():
         cells = ["" if pd.isna(v) else f"{v:.4g}" if isinstance(v, float) else visible(str(v)) for v in values]

@@ -1,15 +1,17 @@
 """What a bridge's model has and lacks: a Hugging Face config, attention in each layer, weights in memory."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+lazy from accelerate.utils import align_module_device
 
 from perturbprop.graph.sites import hook_name
 
 NO_ATTENTION = "this layer has no attention"
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Where the hooks come from that are part of a model as it is booted.
 _LIBRARIES = (
     "transformers.",
@@ -65,8 +67,6 @@ def own_weight(module: Any, name: str = "weight") -> Tensor:
     weight = getattr(module, name)
     if not weight.is_meta:
         return weight.detach()
-    from accelerate.utils import align_module_device
-
     with align_module_device(module):
         return getattr(module, name).detach()
 
@@ -101,18 +101,34 @@ def placements(bridge: Any) -> set[tuple[torch.device, torch.dtype]]:
     return {(weight.device, weight.dtype) for weight in weights if weight is not None}
 
 
+class UserHook(NamedTuple):
+    """A hook that the user attached to a model, through TransformerLens or PyTorch."""
+
+    module: int  # its module's place in `all_modules`
+    when: str  # PyTorch's name for the module's table of such hooks
+    function: Callable[..., Any]
+    key: int  # PyTorch gives each hook that is attached a new one
+
+
+def user_hooks(bridge: Any) -> Iterator[UserHook]:
+    """Every attached hook, apart from the forward hooks with which the libraries make up the model."""
+    for place, module in enumerate(all_modules(bridge)):
+        for when in _HOOK_TABLES:
+            for key, hook in vars(module)[when].items():
+                function = _unwrapped(module, key, hook)
+                home = getattr(getattr(function, "func", function), "__module__", None) or ""
+                if "backward" in when or not home.startswith(_LIBRARIES):
+                    yield UserHook(place, when, function, key)
+
+
+def _unwrapped(module: torch.nn.Module, key: int, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook point wraps each hook in a function of TransformerLens's, and lists the original beside it."""
+    handles = [*vars(module).get("fwd_hooks", ()), *vars(module).get("bwd_hooks", ())]
+    return next((handle.user_hook for handle in handles if handle.hook.id == key), hook)
+
+
 def has_user_hooks(bridge: Any) -> bool:
-    """Whether any TransformerLens or PyTorch hook is attached, apart from the libraries' own."""
-    for module in all_modules(bridge):
-        if module._backward_hooks or module._backward_pre_hooks:
-            return True
-        # A hook point wraps each hook in a function of TransformerLens's, and lists the original.
-        listed = {handle.hook.id: handle.user_hook for handle in vars(module).get("fwd_hooks", ())}
-        for key, hook in (*module._forward_hooks.items(), *module._forward_pre_hooks.items()):
-            hook = listed.get(key, hook)
-            if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES):
-                return True
-    return False
+    return any(user_hooks(bridge))
 
 
 def affine(component: Any) -> tuple[Float[Tensor, "d_out d_in"], Tensor | None]:

@@ -29,7 +29,7 @@ class Intervention(Protocol):
         """The first stage that must be run for it to act: see `Node.stage`."""
 
     @staticmethod
-    def hooks(placed: Sequence[tuple[int, Any]], batch: "Batch") -> Hooks:
+    def hooks(placed: Sequence[tuple[int, Any]], batch: Batch) -> Hooks:
         """Hooks that apply each intervention of this kind to its row of the batch."""
 
 
@@ -113,7 +113,7 @@ class Batch:
     past: Past | None
 
     @classmethod
-    def of(cls, rows: Sequence[Row], device: torch.device) -> "Batch":
+    def of(cls, rows: Sequence[Row], device: torch.device) -> Batch:
         starts, ends = np.array([(row.start, len(row.tokens)) for row in rows]).T
         positions = np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
         tokens = np.stack([row.tokens.numpy()[own] for row, own in zip(rows, positions, strict=True)])

@@ -8,6 +8,15 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
+lazy from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+lazy from transformer_lens.model_bridge import TransformerBridge
+lazy from transformer_lens.model_bridge.sources.tl_legacy import TL_LEGACY_MODEL_NAMES
+lazy from transformer_lens.model_bridge.sources.transformers.source import (
+    build_bridge_config_from_hf,
+    determine_architecture_from_hf_config,
+)
+lazy from transformer_lens.tools.model_registry.registry_io import resolve_model_alias
+lazy from transformers import AutoConfig
 
 from perturbprop.engine.model import (
     ENGINES,
@@ -27,7 +36,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekke
 
 
 def load_model(
-    source: "str | os.PathLike[str] | ModelLike",
+    source: str | os.PathLike[str] | ModelLike,
     *,
     device: str | torch.device | None = None,
     dtype: Dtype | torch.dtype | None = None,
@@ -86,10 +95,6 @@ def read_config(name: str, revision: str | None = None, trust_remote_code: bool 
 
     TransformerLens's native models, such as gelu-2l, have no such config, and get None.
     """
-    from transformer_lens.model_bridge.sources.tl_legacy import TL_LEGACY_MODEL_NAMES
-    from transformer_lens.tools.model_registry.registry_io import resolve_model_alias
-    from transformers import AutoConfig
-
     if os.path.isdir(name) and revision is not None:
         raise InputError(f"{name} is a folder, which has no revision {revision!r}: drop it, or give a Hub name.")
     # A folder's path is made absolute, or TransformerLens would take `pythia-70m` for the Hub's model.
@@ -117,8 +122,6 @@ def _boot(name: str, device: Any, dtype: Any, revision: str | None, trust_remote
     if os.path.isdir(full_name) and not any(any(Path(full_name).glob(pattern)) for pattern in _TOKENIZER_FILES):
         raise InputError(f"The folder {name} has no tokenizer: add one with tokenizer.save_pretrained({name!r}).")
 
-    from transformer_lens.model_bridge import TransformerBridge
-
     try:
         if config is not None:
             _check_torchvision(config, name)
@@ -137,11 +140,8 @@ def _boot(name: str, device: Any, dtype: Any, revision: str | None, trust_remote
 
 def _check_torchvision(config: Any, name: str) -> None:
     """Refuse a multimodal model without torchvision, since TransformerLens would then run `pip install` itself."""
-    from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
-    from transformer_lens.model_bridge.sources.transformers import source
-
-    architecture = source.determine_architecture_from_hf_config(config)
-    bridge_config = source.build_bridge_config_from_hf(copy.deepcopy(config), architecture, name, torch.float32)
+    architecture = determine_architecture_from_hf_config(config)
+    bridge_config = build_bridge_config_from_hf(copy.deepcopy(config), architecture, name, torch.float32)
     if ArchitectureAdapterFactory.select_architecture_adapter(bridge_config).cfg.is_multimodal:
         try:
             import_module("torchvision")

@@ -4,9 +4,11 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
+lazy from transformer_lens.model_bridge import TransformerBridge
+lazy from transformers.models.auto import modeling_auto as auto
 
 from perturbprop.engine.architecture import all_modules, all_weights, has_user_hooks, hf_config, input_device
 from perturbprop.engine.base import Engine
@@ -21,9 +23,6 @@ from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.inputs.vocabulary import Tokenization, Vocabulary
 
-if TYPE_CHECKING:
-    from transformer_lens.model_bridge import TransformerBridge
-
 EngineName = Literal["auto", "hooks", "fused"]
 Precision = Literal["auto", "float32", "bfloat16"]
 ENGINES, PRECISIONS = get_args(EngineName), get_args(Precision)
@@ -33,7 +32,7 @@ ENGINES, PRECISIONS = get_args(EngineName), get_args(Precision)
 class Model:
     """A decoder-only language model. `bridge` is its `TransformerBridge`; make one with `load_model`."""
 
-    bridge: "TransformerBridge"
+    bridge: "TransformerBridge"  # quoted, since a dataclass reads its annotations and would import TransformerLens
     name: str
     engine: EngineName = "auto"
     precision: Precision = "auto"
@@ -154,8 +153,6 @@ def _set_training(modules: Iterable[torch.nn.Module], training: bool) -> None:
 
 def check_decoder(config: Any, name: str) -> None:
     """Refuse what is not a decoder-only language model, or is one that TransformerLens runs wrongly."""
-    from transformers.models.auto import modeling_auto as auto
-
     kind = config.model_type
     masked = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
     if masked or getattr(config, "is_encoder_decoder", False):

@@ -32,7 +32,7 @@ class Patch(NamedTuple):
         return self.node.stage
 
     @staticmethod
-    def hooks(placed: Sequence[tuple[int, "Patch"]], batch: Batch) -> Hooks:
+    def hooks(placed: Sequence[tuple[int, Patch]], batch: Batch) -> Hooks:
         # All patches from one source are one indexed copy, so that a batch costs a few operations, not one a row.
         copies: dict[str, dict[int, list[tuple[int, Patch]]]] = defaultdict(lambda: defaultdict(list))
         for row, patch in placed:

@@ -40,7 +40,7 @@ class Readout(ABC):
     @abstractmethod
     def summarize(self, output: Output, argmax: bool, gradient: bool) -> Summary: ...
 
-    def predict(self, output: Output, argmax: bool = False, gradient: bool = False) -> "Prediction":
+    def predict(self, output: Output, argmax: bool = False, gradient: bool = False) -> Prediction:
         output = output.float()
 
         def summarize() -> Summary:
@@ -54,7 +54,7 @@ class Readout(ABC):
 
         return Prediction(self, output, summarize)
 
-    def kl(self, reference: "Prediction", other: "Prediction") -> Float[Tensor, "*batch pos"]:
+    def kl(self, reference: Prediction, other: Prediction) -> Float[Tensor, "*batch pos"]:
         """KL(reference || other). Where logits are affine in the output, their mean needs only the gradient."""
         logsumexp, _, gradient = reference.summary
         assert gradient is not None, "predict the reference with gradient=True"
@@ -152,7 +152,7 @@ class CappedUnembedding(Unembedding):
     def steepness(self, logits: Tensor) -> Tensor:
         return 1 - (logits / self.cap).square()
 
-    def kl(self, reference: "Prediction", other: "Prediction") -> Float[Tensor, "*batch pos"]:
+    def kl(self, reference: Prediction, other: Prediction) -> Float[Tensor, "*batch pos"]:
         """These logits are not affine in the output, so their mean under the reference takes a pass of its own."""
         masses, entropy = reference.distribution
         mean, totals = torch.zeros(()), []
@@ -174,7 +174,7 @@ class Prediction:
     def summary(self) -> Summary:
         return self._summarize()
 
-    def at(self, positions: Int[Tensor, " chosen"] | slice, row: int | slice | EllipsisType = ...) -> "Prediction":
+    def at(self, positions: Int[Tensor, " chosen"] | slice, row: int | slice | EllipsisType = ...) -> Prediction:
         """Some positions, of some rows of the batch or of all."""
 
         def summarize() -> Summary:
@@ -187,7 +187,7 @@ class Prediction:
 
         return Prediction(self.readout, self.output[row, positions, :], summarize)
 
-    def after(self, earlier: "Prediction") -> "Prediction":
+    def after(self, earlier: Prediction) -> Prediction:
         """These predictions, or each row of a batch of them, preceded by the same `earlier` positions."""
         batch = self.output.shape[:-2]
 
@@ -224,6 +224,6 @@ class Prediction:
         """-ln p of one token at each position."""
         return self.summary.logsumexp - self.logit(tokens)
 
-    def kl_from(self, reference: "Prediction") -> Float[Tensor, "*batch pos"]:
+    def kl_from(self, reference: Prediction) -> Float[Tensor, "*batch pos"]:
         """KL(reference || self)."""
         return self.readout.kl(reference, self)

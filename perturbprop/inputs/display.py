@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from itertools import accumulate, pairwise
 from typing import Any
@@ -23,6 +23,17 @@ def visible(text: str) -> str:
 def as_html(text: str) -> str:
     """Safe in a page. Each dollar sign stands in its own element, where a notebook's MathJax cannot pair it."""
     return escape(visible(text)).replace("$", "<span>$</span>")
+
+
+def html_table(headings: Iterable[str], rows: Iterable[Iterable[str]], cell_style: str = "") -> str:
+    """A table whose headings and cells are already safe as HTML."""
+    style = f' style="{cell_style}"' if cell_style else ""
+
+    def line(tag: str, cells: Iterable[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}{style}>{cell}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(line("td", cells) for cells in rows)
+    return f"<table><thead>{line('th', headings)}</thead><tbody>{body}</tbody></table>"
 
 
 def unchanged_positions(record: Mapping[str, Any]) -> tuple[set[int], set[int]]:

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
+lazy from transformers import AutoTokenizer
 
 from perturbprop.errors import InputError
 
@@ -38,7 +39,7 @@ class Encoded(NamedTuple):
     ids: Int[np.ndarray, " pos"]
     ends: Int[np.ndarray, " pos"]
 
-    def cut(self, length: int, whole_characters: bool = True) -> "Encoded":
+    def cut(self, length: int, whole_characters: bool = True) -> Encoded:
         """The first `length` tokens and the text that they cover."""
         if len(self.ids) <= length:
             return self
@@ -183,8 +184,6 @@ class Vocabulary:
         TransformerLens sets every tokenizer to add one, so the original is read again from its files. Of a tokenizer
         that was built in memory, only the arguments that it was built with are left.
         """
-        from transformers import AutoTokenizer
-
         tokenizer = self._tokenizer()
         settings = tokenizer.init_kwargs
         # The vocabulary's folder holds the very revision that was loaded.
@@ -297,7 +296,7 @@ class Tokenization:
         return self.context - len(self.prefix)
 
     @classmethod
-    def of(cls, model: Any, protocol: str = "aligned") -> "Tokenization":
+    def of(cls, model: Any, protocol: str = "aligned") -> Tokenization:
         bridge = getattr(model, "bridge", model)
         if not hasattr(bridge, "cfg") or getattr(bridge, "tokenizer", None) is None:
             raise InputError(

@@ -52,7 +52,7 @@ class Moments:
     def __init__(self) -> None:
         self.n = self.top = self.bottom = self.top_top = self.top_bottom = self.bottom_bottom = np.zeros(())
 
-    def add(self, top: Float[np.ndarray, "n cell"], bottom: Float[np.ndarray, "n #cell"]) -> "Moments":
+    def add(self, top: Float[np.ndarray, "n cell"], bottom: Float[np.ndarray, "n #cell"]) -> Moments:
         """Rows must be missing in both or in neither."""
         self.n = self.n + (~np.isnan(bottom)).sum(0)
         self.top, self.bottom = self.top + np.nansum(top, 0), self.bottom + np.nansum(bottom, 0)

@@ -44,7 +44,7 @@ class Term(NamedTuple):
     """One part of a metric that is a weighted sum: `metric`, on the pair with `appended` tokens on both sides."""
 
     weight: float
-    metric: "Metric"
+    metric: Metric
     appended: tuple[int, ...] = ()
 
 

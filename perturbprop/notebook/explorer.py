@@ -8,6 +8,7 @@ import anywidget
 import ipywidgets as widgets
 import numpy as np
 import traitlets
+lazy from IPython.display import display
 
 from perturbprop.analyses.comparison import compare
 from perturbprop.analyses.patching.patch import patch
@@ -122,8 +123,6 @@ class Explorer(widgets.VBox):
 
     def _ipython_display_(self) -> None:
         """The widget, and a still of it that shows only where the widget cannot, as in a saved notebook."""
-        from IPython.display import display
-
         still = (
             f'<style>{_STYLE}</style><div class="pp-still"><p class="pp-note">The explorer as it first showed '
             f"{as_html(self.measure.value)}. Run the cell to use it.</p>{self._screen.overview}"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from perturbprop.analyses.copying import TOP, OVCircuits, undefined_circuit
 from perturbprop.analyses.heads import head_scores
-from perturbprop.engine.architecture import all_modules, has_user_hooks, layers_with
+from perturbprop.engine.architecture import layers_with, user_hooks
 from perturbprop.engine.borrowing import lock_of
 from perturbprop.engine.model import Model, ModelLike, as_model
 from perturbprop.errors import InputError, check_index
@@ -37,12 +37,11 @@ class Attended(NamedTuple):
 def state_of(model: Model) -> tuple[Any, ...]:
     """Changes when the model's weights do. What a hook does cannot be read, so its effect on a few tokens stands in."""
     with lock_of(model.bridge):  # or another thread's patches would pass for the user's hooks
-        if not has_user_hooks(model.bridge):
+        hooks = [hook.key for hook in user_hooks(model.bridge)]
+        if not hooks:
             return model.weight_sketch()
         with model.session() as engine:
             (run,) = engine.run([torch.arange(1, min(24, engine.context))])
-        modules = all_modules(model.bridge)
-        hooks = [key for module in modules for key in (*module._forward_hooks, *module._forward_pre_hooks)]
         return *model.weight_sketch(), *hooks, run.prediction.output.cpu().numpy().tobytes()
 
 

@@ -33,13 +33,13 @@ class Estimate(NamedTuple):
     n: int = 0
 
     @classmethod
-    def of(cls, values: pd.Series) -> "Estimate":
+    def of(cls, values: pd.Series) -> Estimate:
         if values.dropna().empty:
             return cls()
         found = describe(values.dropna().to_numpy(float)[:, None])
         return cls(*(found[name][0] for name in ("mean", "ci_low", "ci_high", "n")))
 
-    def moved(self, scale: float, shift: float = 0) -> "Estimate":
+    def moved(self, scale: float, shift: float = 0) -> Estimate:
         low, high = sorted([self.ci_low * scale + shift, self.ci_high * scale + shift])
         return Estimate(self.ours * scale + shift, low, high, self.n)
 

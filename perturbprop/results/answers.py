@@ -11,7 +11,7 @@ from plotly.graph_objects import Figure
 
 from perturbprop.errors import InputError, check_choice, check_count
 from perturbprop.inputs.alignment import diff
-from perturbprop.inputs.display import SIDE_COLOURS, as_html, visible
+from perturbprop.inputs.display import SIDE_COLOURS, as_html, html_table, visible
 from perturbprop.results.amounts import as_asked
 from perturbprop.results.figures import tasks
 from perturbprop.results.figures.style import name_of, varying
@@ -48,9 +48,9 @@ class Examples:
             sides = _marked_html(row.question_clean, row.question_perturbed)
             question = "".join(f'<div style="min-width:22em;margin:.2em 0">{side}</div>' for side in sides)
             rest = (row.edited_words, row.expected, row.answer_clean, row.answer_perturbed)
-            body.append(_html_row("td", [as_html(f"{row.sample} {name}"), question, *map(as_html, rest)]))
-        head = _html_row("th", [*titles, "Perturbed answer"])
-        table = f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>" if body else ""
+            body.append([as_html(f"{row.sample} {name}"), question, *map(as_html, rest)])
+        style = "text-align:left;white-space:normal;overflow-wrap:break-word"
+        table = html_table([*titles, "Perturbed answer"], body, style) if body else ""
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{self.heading}</p>{table}</div>'
 
 
@@ -62,11 +62,6 @@ def _marked_html(clean: str, perturbed: str) -> list[str]:
         pieces[1::2] = [f'<span style="background:{colour};text-decoration:underline">{x}</span>' for x in pieces[1::2]]
         sides.append("".join(pieces))
     return sides
-
-
-def _html_row(tag: str, cells: list[str]) -> str:
-    style = "text-align:left;white-space:normal;overflow-wrap:break-word"
-    return "<tr>" + "".join(f'<{tag} style="{style}">{cell}</{tag}>' for cell in cells) + "</tr>"
 
 
 class Answers(Table):

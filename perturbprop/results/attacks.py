@@ -18,7 +18,7 @@ class AttackComparison(Table):
     """One row per metric and passage (for dimension, per group). Larger values are more disruptive."""
 
     @classmethod
-    def of(cls, comparison: Comparison) -> "AttackComparison":
+    def of(cls, comparison: Comparison) -> AttackComparison:
         rows = comparison.disruption.frame
         attack, control = (
             rows[(rows["perturbation"] == name) & rows["metric"].isin(METRICS)]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+lazy import kaleido
 
 from perturbprop.errors import InputError, check_choice
 from perturbprop.inputs.files.formulas import guarded
@@ -88,8 +89,6 @@ def save_figure(figure: Any, path: str | os.PathLike[str], width: int | None = N
         if kind == "html":
             figure.write_html(scratch, config=CONFIG)
         else:
-            import kaleido
-
             size = {"width": width or figure.layout.width or 1100, "height": figure.layout.height or 500}
             options = {"format": kind, "scale": 2 if kind == "png" else 1, **size}
             # Without MathJax, which Kaleido would fetch from the network.

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
+lazy from IPython.display import HTML, display
 
-from perturbprop.inputs.display import as_html
+from perturbprop.inputs.display import as_html, html_table
 from perturbprop.results.figures import patterns
 from perturbprop.results.ranges import range_of
 from perturbprop.results.table import Table, describe
@@ -49,12 +50,8 @@ class HeadInspection(Table):
             return f'<code style="white-space:pre;background:#8882;padding:1px 2px"><bdi>{as_html(text)}</bdi></code>'
 
         def table(head: list[str], rows: list[list[str]]) -> str:
-            cell = ' style="text-align:left;padding:1px 14px 1px 0"'
-            lines = [
-                "".join(f"<{tag}{cell}>{text}</{tag}>" for text in row)
-                for tag, row in [("th", head), *(("td", r) for r in rows)]
-            ]
-            return f'<table style="line-height:1.6;margin:0 0 1em"><tr>{"</tr><tr>".join(lines)}</tr></table>'
+            cells = html_table(head, rows, "text-align:left;padding:1px 14px 1px 0")
+            return f'<div style="line-height:1.6;margin:0 0 1em">{cells}</div>'
 
         scores = [
             [row.metric.replace("_", "-"), f"{row.mean:.3f}", f"{row.rank} of {self.info['heads']}"]
@@ -78,6 +75,4 @@ class HeadInspection(Table):
         return self.facts_html()
 
     def _ipython_display_(self) -> None:
-        from IPython.display import HTML, display
-
         display(HTML(self.facts_html()), self.plot())

@@ -91,7 +91,7 @@ class Patching(Table):
         return pd.DataFrame(found)
 
     def plot(
-        self, value: Literal["recovery", "effect", "change"] | None = None, against: "Patching | None" = None
+        self, value: Literal["recovery", "effect", "change"] | None = None, against: Patching | None = None
     ) -> Figure:
         """Draw each cell.
 

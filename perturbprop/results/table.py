@@ -12,7 +12,7 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 
 from perturbprop.errors import InputError, as_list, check_choice
-from perturbprop.inputs.display import as_html
+from perturbprop.inputs.display import as_html, html_table
 from perturbprop.maths import stats
 from perturbprop.maths.ranges import ANY, Range
 from perturbprop.results.amounts import AMOUNT, as_asked
@@ -96,10 +96,8 @@ def table_html(frame: pd.DataFrame, most: int = 20) -> str:
         return f"{value:.3g}" if isinstance(value, float) else as_html(str(value))
 
     def table(rows: pd.DataFrame) -> str:
-        head = "".join(f"<th>{as_html(str(name))}</th>" for name in frame)
-        lines = ("".join(f"<td>{cell(value)}</td>" for value in row) for row in rows.itertuples(index=False))
-        body = "".join(f"<tr>{line}</tr>" for line in lines)
-        return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        headings = [as_html(str(name)) for name in frame]
+        return html_table(headings, (map(cell, row) for row in rows.itertuples(index=False)))
 
     if (rest := frame.iloc[most : most + _MOST_FOLDED]).empty:
         return table(frame)

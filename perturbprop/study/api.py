@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+lazy import pandas as pd
+
 from perturbprop.study.file import read_study_file
 from perturbprop.study.settings import StudySettings
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from perturbprop.study.folder import StudyResults
+lazy from perturbprop.study.estimate import estimate
+lazy from perturbprop.study.folder import StudyResults
+lazy from perturbprop.study.plan import Plan
+lazy from perturbprop.study.runner import run_plans
 
 
 class Study(StudySettings):
@@ -24,7 +25,7 @@ class Study(StudySettings):
         def __init__(self, **settings: Any) -> None: ...
 
     @classmethod
-    def from_toml(cls, path: str | os.PathLike[str], **overrides: Any) -> "Study":
+    def from_toml(cls, path: str | os.PathLike[str], **overrides: Any) -> Study:
         """Read a study file.
 
         Args:
@@ -41,7 +42,7 @@ class Study(StudySettings):
 
     def run(
         self, out: str | os.PathLike[str], *, workers: int | None = None, client: Any = None, progress: bool = True
-    ) -> "StudyResults":
+    ) -> StudyResults:
         """Compute what a folder still lacks, write its tables and report, and return all that it holds.
 
         Args:
@@ -57,12 +58,9 @@ class Study(StudySettings):
             >>> study = pp.Study(models=model, n=2, max_tokens=32, perturbations="typo", analyses="geometry")
             >>> results = study.run("outputs/first")
         """
-        from perturbprop.study.plan import Plan
-        from perturbprop.study.runner import run_plans
-
         return run_plans([Plan(self)], Path(out), workers, client, progress)
 
-    def dry_run(self, out: str | os.PathLike[str] | None = None) -> "pd.DataFrame":
+    def dry_run(self, out: str | os.PathLike[str] | None = None) -> pd.DataFrame:
         """The plan, with seconds measured on a small part of it. Writes nothing.
 
         Args:
@@ -74,7 +72,4 @@ class Study(StudySettings):
         Example:
             >>> pp.Study(models=model, n=2, max_tokens=32, perturbations="typo").dry_run()
         """
-        from perturbprop.study.estimate import estimate
-        from perturbprop.study.plan import Plan
-
         return estimate(Plan(self), None if out is None else Path(out))

@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from perturbprop.errors import InputError, as_list
+lazy from perturbprop.inputs.files.text_formats import read_text
 
 
 def read_study_file(file: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The file's settings, with paths taken from its folder, and then the overrides."""
-    from perturbprop.inputs.files.text_formats import (
-        read_text,  # imports pandas, which settings without a file do not need
-    )
-
     try:
         settings = tomllib.loads(read_text(file))
     except tomllib.TOMLDecodeError as error:

@@ -28,7 +28,7 @@ class StudyResults(StudyTables):
     store: Store
 
     @classmethod
-    def read(cls, store: Store) -> "StudyResults":
+    def read(cls, store: Store) -> StudyResults:
         frames, missing = store.collect()
         lacking = pd.DataFrame(
             [(u.series.model, u.series.kind, *u.series.condition, u.series.variant, u.start, u.stop) for u in missing],
@@ -46,7 +46,7 @@ class StudyResults(StudyTables):
     def folder(self) -> Path:
         return self.store.folder
 
-    def asked_by(self, plan: Plan) -> "StudyResults":
+    def asked_by(self, plan: Plan) -> StudyResults:
         """Only the rows that one plan asked for, without other runs' rows or those of a model that failed."""
         names = plan.sources.keys() - self.failures.keys()
         sizes = {series.role: units[-1].stop for series, units in plan.units.items() if series.model in names}

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from perturbprop.engine.architecture import all_modules, has_user_hooks, hf_config, input_device, stop_tokens
+from perturbprop.engine.architecture import (
+    has_user_hooks,
+    hf_config,
+    input_device,
+    stop_tokens,
+    user_hooks,
+)
 from perturbprop.engine.model import Model
 from perturbprop.inputs.vocabulary import Tokenization
 from perturbprop.study.fingerprint import Fingerprint, digest
@@ -101,18 +107,9 @@ def _tokenizer(model: Model) -> str:
 
 
 def _hooks(model: Model) -> str | None:
-    if not has_user_hooks(model.bridge):
-        return None
-    attached = []
-    for place, module in enumerate(all_modules(model.bridge)):
-        # A hook point wraps each TransformerLens hook in a closure, and keeps the user's function beside it.
-        wrapped = {h.hook.id: h.user_hook for side in ("fwd_hooks", "bwd_hooks") for h in vars(module).get(side, ())}
-        for when in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"):
-            for number, hook in getattr(module, when).items():
-                library = getattr(hook, "__module__", None) or ""
-                if number in wrapped or not library.startswith(("transformers.", "transformer_lens.", "accelerate.")):
-                    attached.append((place, when, wrapped.get(number) or hook))
-    return Fingerprint(attached, f"hook on {model.name}").digest
+    """A digest of the user's hooks, or None if there are none."""
+    attached = [(hook.module, hook.when, hook.function) for hook in user_hooks(model.bridge)]
+    return Fingerprint(attached, f"hook on {model.name}").digest if attached else None
 
 
 def _probe(model: Model) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ from perturbprop.analyses.patching.specification import Specification, check_ste
 from perturbprop.errors import InputError, as_list, check_choice, check_rate
 from perturbprop.inputs.perturbations.kinds import PAPER_PERTURBATIONS, PERTURBATIONS
 from perturbprop.settings import SEVERAL, Count, Index, Settings, distinct
+lazy from perturbprop.metrics.table import PATCHING_METRICS
 
 DEFAULT_ANALYSES = ("behavior", "geometry", "attention", "patching")
 TASK_ANALYSES = ("answers", "word_recovery", "patching")
@@ -109,8 +110,6 @@ class PatchingSettings(SweepSettings, Specification):
     @model_validator(mode="after")
     def _metrics_fit_the_method(self) -> Self:
         if "metrics" in self.model_fields_set or self.method != "exact":
-            from perturbprop.metrics.table import PATCHING_METRICS
-
             _check_choices("metric", self.metrics, PATCHING_METRICS)
             self.check_metrics(
                 PATCHING_METRICS[name] for name in map(name_of, self.metrics) if name in PATCHING_METRICS
@@ -148,8 +147,6 @@ class CircuitSettings(SweepSettings):
     @model_validator(mode="after")
     def _metrics_can_score_edges(self) -> Self:
         if "metrics" in self.model_fields_set:
-            from perturbprop.metrics.table import PATCHING_METRICS
-
             usable = [name for name, metric in PATCHING_METRICS.items() if not metric.of_continuations]
             _check_choices("circuit metric", self.metrics, usable)
         return self

@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+lazy from huggingface_hub import hf_hub_download
+lazy from transformer_lens.tools.model_registry.registry_io import resolve_model_alias
+
 from perturbprop.engine.loading import load_model, read_config
 from perturbprop.engine.model import Model, as_model
 from perturbprop.errors import InputError
@@ -52,9 +55,6 @@ class Source:
         """The commit that a Hub name and revision stand for now, or without a network in the cache."""
         if self.is_loaded or self.folder is not None:
             return None
-        from huggingface_hub import hf_hub_download
-        from transformer_lens.tools.model_registry.registry_io import resolve_model_alias
-
         repository = resolve_model_alias(self.model) or self.model
         try:
             # The cache keeps a file under snapshots/COMMIT/.

@@ -57,7 +57,7 @@ class Series:
     def settings(self) -> set[str]:
         return {name.removeprefix("setting ") for name, _ in self.basis if name.startswith("setting ")}
 
-    def is_read_by(self, other: "Series") -> bool:
+    def is_read_by(self, other: Series) -> bool:
         same_draw = (self.condition.rate, self.condition.seed) == (other.condition.rate, other.condition.seed)
         return (other.reads, other.model) == (self.kind, self.model) and same_draw
 
@@ -74,7 +74,7 @@ class Unit(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
-    def overlaps(self, other: "Unit") -> bool:
+    def overlaps(self, other: Unit) -> bool:
         return self.start < other.stop and other.start < self.stop
 
 
@@ -100,7 +100,7 @@ class Request:
     step: int | None = GROUP_SIZE  # passages in a unit; None keeps them all in one
     settings: Sequence[str] = ()  # that change this series' numbers, beyond those that change all of its kind
     basis: tuple[tuple[str, str | int], ...] = ()  # anything else that does, with its version
-    reads: "Request | None" = None
+    reads: Request | None = None
 
 
 def unit_key(series: Series, start: int, stop: int, read_units: Sequence[Unit]) -> str:

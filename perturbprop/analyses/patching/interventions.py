@@ -38,7 +38,7 @@ class EdgePatch(NamedTuple):
         return 2 * self.receiver.layer + (self.receiver.component == "residual")
 
     @staticmethod
-    def hooks(placed: Sequence[tuple[int, "EdgePatch"]], batch: Batch) -> Hooks:
+    def hooks(placed: Sequence[tuple[int, EdgePatch]], batch: Batch) -> Hooks:
         by_site, seen = defaultdict(list), dict[str, Tensor]()
         for row, patch in placed:
             by_site[patch.receiver[:2]].append((row, patch))
@@ -89,7 +89,7 @@ class Rewiring(NamedTuple):
         return 0
 
     @staticmethod
-    def hooks(placed: Sequence[tuple[int, "Rewiring"]], batch: Batch) -> Hooks:
+    def hooks(placed: Sequence[tuple[int, Rewiring]], batch: Batch) -> Hooks:
         return _RewiredPass([patch for _, patch in placed], batch).hooks()
 
 

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
 from perturbprop.errors import InputError, check_index
 from perturbprop.graph.sites import SITES, Component, Method, Node
 from perturbprop.settings import SEVERAL, Count, Settings
-
-if TYPE_CHECKING:
-    from perturbprop.metrics.record import Metric
+lazy from perturbprop.metrics.record import Metric
 
 Direction = Literal["clean_to_perturbed", "perturbed_to_clean"]
 Ablation = Literal["zero", "mean", "position_mean"]
@@ -113,7 +111,7 @@ class Specification(Settings):
         wanted = {SITES[component].screening for component in self.component}
         return "integrated" if "integrated" in wanted and not self.ablation else "attribution"
 
-    def check_metrics(self, metrics: Iterable["Metric"]) -> None:
+    def check_metrics(self, metrics: Iterable[Metric]) -> None:
         """Every method but `exact` needs each metric's gradient."""
         for metric in metrics if self.method != "exact" else ():
             flat = metric.gradient == "not at the clean run" and self.estimator == "attribution" and not self.into

@@ -102,7 +102,7 @@ class _Key(NamedTuple):
         return len(self.ids) > 1
 
     @classmethod
-    def of(cls, pair: Pair, context: int) -> "_Key":
+    def of(cls, pair: Pair, context: int) -> _Key:
         given = pair.candidates
         ids = tuple(tuple(pair.answer_ids(answer)) for answer in given)
         if not all(0 < len(one) <= context + 1 - max(map(len, pair.tokens)) for one in ids):

@@ -90,7 +90,7 @@ class Block:
         return [part for part in vars(self).values() if isinstance(part, Linear)]
 
     @classmethod
-    def read(cls, block: Any, config: Any) -> "Block":
+    def read(cls, block: Any, config: Any) -> Block:
         attn, mlp = block.attn, block.mlp
 
         def linear(*components: Any) -> Linear:

@@ -19,6 +19,7 @@ from perturbprop.engine.kernels import FastProducts, pack_if_fitting
 from perturbprop.engine.readout import CappedUnembedding, Logits, Unembedding
 from perturbprop.errors import InputError
 from perturbprop.graph.sites import hook_names
+lazy from perturbprop.engine.hooks.cache import cache_of
 
 
 class Shortcuts(NamedTuple):
@@ -93,8 +94,6 @@ class HooksEngine(Engine):
     def _call(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch pos vocab"]:
         if not self.shortcuts.resumes:
             return self.bridge(batch.tokens)
-        from perturbprop.engine.hooks.cache import cache_of  # it imports transformers, which takes seconds
-
         past, width = batch.past, batch.tokens.shape[1]
         options = {"position_ids": batch.positions.expand_as(batch.tokens), "use_cache": True}
         if past is not None and past.real is not None:

@@ -28,7 +28,7 @@ class LowPrecision:
         self.in_bfloat16 = cache(lambda linear: in_bfloat16([weight for weight, _ in linear.parts]))
 
     @classmethod
-    def of(cls, engine: Engine, precision: str) -> "LowPrecision | None":
+    def of(cls, engine: Engine, precision: str) -> LowPrecision | None:
         """None where the user turned it off, the engine cannot take it, or it would not pay on this machine."""
         if precision == "float32" or not isinstance(engine, FusedEngine) or engine.dtype != torch.float32:
             return None

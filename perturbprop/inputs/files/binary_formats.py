@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 from warnings import warn
 
+lazy import pyarrow.parquet as pq
+lazy from openpyxl import load_workbook
+lazy from openpyxl.utils.escape import unescape
+
 from perturbprop.errors import InputError
 from perturbprop.inputs.files.limits import MAX_CELLS, MAX_ROWS, MAX_UNPACKED_BYTES, check_size
 from perturbprop.inputs.files.tables import Table, could_be_data, find_header, from_grid, is_blank, listing, names_any
@@ -24,8 +28,6 @@ class _NotText:
 
 
 def read_parquet(data: bytes, origin: str) -> Table:
-    import pyarrow.parquet as pq
-
     with _parsing(origin, "Parquet"):
         file = pq.ParquetFile(io.BytesIO(data))
         groups = [file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)]
@@ -69,8 +71,6 @@ def read_xlsx(data: bytes, wanted: Sequence[str], origin: str) -> Table:
 
 def _sheets(data: bytes, origin: str) -> Iterator[tuple[str, list[list[Any]]]]:
     """Each sheet's rows that are not blank. openpyxl gives formulas or their results, so both are opened."""
-    from openpyxl import load_workbook
-
     cells = 0
     with (
         closing(load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as results,
@@ -98,8 +98,6 @@ def _cell(shown: Any, typed: Any) -> Any:
     if shown.data_type == "e":
         return _NotText(f"the error {value} in {shown.coordinate}")
     if isinstance(value, str):
-        from openpyxl.utils.escape import unescape
-
         return unescape(value).replace("\r\n", "\n")
     # Only a plain whole number is sure to read as it was typed.
     return str(value) if type(value) is int and shown.number_format in ("General", "@") else value

@@ -43,7 +43,7 @@ class Table:
     values: Callable[[int], Sequence[Any]]
 
     @classmethod
-    def from_rows(cls, origin: str, names: Sequence[str] | None, rows: Sequence[Row], width: int) -> "Table":
+    def from_rows(cls, origin: str, names: Sequence[str] | None, rows: Sequence[Row], width: int) -> Table:
         return cls(origin, names, width, lambda i: [row[i] if i < len(row) else None for row in rows])
 
     def has(self, name: str) -> bool:

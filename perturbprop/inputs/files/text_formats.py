@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+lazy from bs4.dammit import UnicodeDammit
+
 from perturbprop.errors import InputError
 from perturbprop.inputs.files.binary_formats import read_parquet, read_xlsx
 from perturbprop.inputs.files.formulas import EXPORTED_PAIRS, unguarded
@@ -90,8 +92,6 @@ def _read_bytes(path: Path | None, origin: str) -> bytes:
 
 
 def _decode(data: bytes, origin: str) -> str:
-    from bs4.dammit import UnicodeDammit
-
     decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
     text = decoded.unicode_markup or ""
     if ("\0" in text and not _is_export(text)) or decoded.contains_replacement_characters:

@@ -11,6 +11,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+lazy import datasets
+
 from perturbprop.errors import InputError, check_count
 from perturbprop.inputs.files.limits import MAX_PASSAGE_CHARACTERS
 from perturbprop.inputs.files.tables import Table, from_object, listing
@@ -172,8 +174,6 @@ def _bundled(name: str) -> str:
 
 
 def _download_wikitext() -> list[str]:
-    import datasets
-
     try:
         return list(datasets.load_dataset("Salesforce/wikitext", "wikitext-2-raw-v1", split="test")["text"])
     except Exception as error:  # The Hub's client and its HTTP library share no base class.

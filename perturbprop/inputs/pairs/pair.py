@@ -79,7 +79,7 @@ class Pair:
             return [int(answer)]
         return self.vocabulary.encode_after(self.clean_text, self.prompt.joined(answer) if self.prompt else answer)
 
-    def extended(self, ids: Sequence[int]) -> "Pair":
+    def extended(self, ids: Sequence[int]) -> Pair:
         """This pair with some tokens appended to both sides. They are aligned, and so are the two prompts' ends."""
         added, text = torch.tensor(list(ids), dtype=torch.int64), self.vocabulary.label(ids)
         last = torch.tensor([len(side) - 1 for side in self.tokens])
@@ -226,7 +226,7 @@ class Pair:
         return row
 
     @classmethod
-    def from_record(cls, row: Mapping[str, Any], protocol: str, vocabulary: Vocabulary) -> "Pair":
+    def from_record(cls, row: Mapping[str, Any], protocol: str, vocabulary: Vocabulary) -> Pair:
         """The inverse of `record`. A table fills the columns that a pair lacks with missing values."""
         given = {name: value for name, value in row.items() if isinstance(value, str | int | float) and value == value}
         answers = {name: int(given[f"{name}_id"]) for name in ("correct", "incorrect") if f"{name}_id" in given}

@@ -47,13 +47,13 @@ class Pairs(Sequence[Pair]):
     @overload
     def __getitem__(self, index: int) -> Pair: ...
     @overload
-    def __getitem__(self, index: slice) -> "Pairs": ...
-    def __getitem__(self, index: int | slice) -> "Pair | Pairs":
+    def __getitem__(self, index: slice) -> Pairs: ...
+    def __getitem__(self, index: int | slice) -> Pair | Pairs:
         if isinstance(index, slice):
             return replace(self, items=self.items[index], excluded={})
         return self.items[index]
 
-    def select(self, samples: Any) -> "Pairs":
+    def select(self, samples: Any) -> Pairs:
         """Some of the pairs, in their present order, with their answers and marks.
 
         Args:
@@ -76,7 +76,7 @@ class Pairs(Sequence[Pair]):
         excluded = {sample: reason for sample, reason in self.excluded.items() if sample in wanted}
         return replace(self, items=tuple(pair for pair in self if pair.sample in wanted), excluded=excluded)
 
-    def mark(self, **places: Any) -> "Pairs":
+    def mark(self, **places: Any) -> Pairs:
         """Name a position in each pair, so that results line up across prompts of different lengths.
 
         Args:
@@ -100,7 +100,7 @@ class Pairs(Sequence[Pair]):
 
         return replace(self, items=tuple(map(marked, self)))
 
-    def with_answers(self, correct: Any = None, incorrect: Any = None) -> "Pairs":
+    def with_answers(self, correct: Any = None, incorrect: Any = None) -> Pairs:
         """Give the pairs the answers that `evaluate`, `answer_logprob` and `logit_diff` read.
 
         Args:
@@ -158,7 +158,7 @@ class Pairs(Sequence[Pair]):
         reasons = "; ".join(f"{count}: {reason}" for reason, count in Counter(self.excluded.values()).items())
         return f"{len(self.excluded)} of {len(self.samples)} passages excluded ({reasons})"
 
-    def announced(self) -> "Pairs":
+    def announced(self) -> Pairs:
         """These pairs, after a warning about exclusions. No pair at all is an error."""
         if not self.samples:
             raise InputError("There are no passages: give at least one text.")
@@ -190,7 +190,7 @@ class Pairs(Sequence[Pair]):
         rate: float = float("nan"),
         seed: int | None = None,
         edits: int | None = None,
-    ) -> "Pairs":
+    ) -> Pairs:
         """What a builder holds. An exact number of edits is labelled with the mean rate that it comes to."""
         if edits is not None and builder.items:
             rate = float(f"{np.mean([pair.achieved_rate for pair in builder.items]):.3g}")
@@ -209,7 +209,7 @@ class Pairs(Sequence[Pair]):
         name: str = "custom",
         correct: Any = None,
         incorrect: Any = None,
-    ) -> "Pairs":
+    ) -> Pairs:
         """Your own pairs, aligned by a diff of their texts.
 
         Args:
@@ -244,7 +244,7 @@ class Pairs(Sequence[Pair]):
         name: str = "custom",
         correct: Any = None,
         incorrect: Any = None,
-    ) -> "Pairs":
+    ) -> Pairs:
         """Pairs of token ids exactly as given, with no BOS added.
 
         Args:
@@ -271,7 +271,7 @@ class Pairs(Sequence[Pair]):
         return cls.collected(builder, name).with_answers(correct, incorrect).announced()
 
     @classmethod
-    def from_frame(cls, model: "ModelLike", frame: pd.DataFrame, protocol: str = "aligned", **labels: Any) -> "Pairs":
+    def from_frame(cls, model: "ModelLike", frame: pd.DataFrame, protocol: str = "aligned", **labels: Any) -> Pairs:
         """The inverse of `to_frame`, for a model with the tokenizer that made the rows."""
         vocabulary = Tokenization.of(model).vocabulary
         items = tuple(Pair.from_record(row, protocol, vocabulary) for row in frame.to_dict("records"))
@@ -283,7 +283,7 @@ class Pairs(Sequence[Pair]):
             labels[name] = None if pd.isna(labels[name]) else int(labels[name])
         return cls(items, vocabulary, protocol, **labels)
 
-    def retokenize(self, model: "ModelLike") -> "Pairs":
+    def retokenize(self, model: "ModelLike") -> Pairs:
         """The same texts, answers and marks under another model's tokenizer, and a chat under its template.
 
         Args:

@@ -55,7 +55,7 @@ class Question:
         return json.dumps(asdict(self), ensure_ascii=False)
 
     @classmethod
-    def from_json(cls, text: str) -> "Question":
+    def from_json(cls, text: str) -> Question:
         fields = json.loads(text)
         return cls(**fields | {"accepted": tuple(fields["accepted"]), "options": tuple(fields["options"])})
 

@@ -4,16 +4,15 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from string import Formatter, ascii_uppercase
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
+
+lazy import pandas as pd
 
 from perturbprop.errors import InputError, check_choice, check_count
 from perturbprop.inputs.files.tables import Table, listing
 from perturbprop.inputs.files.texts import as_passages, bundled_path, open_table
 from perturbprop.inputs.tasks.answer_keys import READINGS, Reading, cell_text, read_accepted, read_answers, read_options
 from perturbprop.inputs.tasks.question import Question
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # In order of preference: our own names, then those of ARC, OpenBookQA, MMLU, HellaSwag and SQuAD.
 _COLUMNS = {
@@ -39,11 +38,11 @@ class Task(Sequence[Question]):
     @overload
     def __getitem__(self, index: int) -> Question: ...
     @overload
-    def __getitem__(self, index: slice) -> "Task": ...
-    def __getitem__(self, index: int | slice) -> "Question | Task":
+    def __getitem__(self, index: slice) -> Task: ...
+    def __getitem__(self, index: int | slice) -> Question | Task:
         return self._rows(range(len(self))[index]) if isinstance(index, slice) else self.questions[index]
 
-    def _rows(self, rows: Sequence[int]) -> "Task":
+    def _rows(self, rows: Sequence[int]) -> Task:
         columns = {name: [values[row] for row in rows] for name, values in self.columns.items()}
         return replace(self, questions=tuple(self.questions[row] for row in rows), columns=columns)
 
@@ -53,10 +52,8 @@ class Task(Sequence[Question]):
             raise InputError(f"The task has no other column {name!r}: it has {listing(self.columns) or 'none'}.")
         return list(self.columns[name])
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """One row per question. `message` is the filled template, before any chat template."""
-        import pandas as pd  # it takes half a second, which reading a file does not need
-
         rows = [
             {
                 "sample": sample,

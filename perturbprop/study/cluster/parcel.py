@@ -27,7 +27,7 @@ class Parcel:
     files: Mapping[str, str]  # the digest of each file that the functions name
 
     @classmethod
-    def of(cls, job: Job) -> "Parcel":
+    def of(cls, job: Job) -> Parcel:
         prints = [Fingerprint(function, label) for label, function in job.study.functions.items()]
         modules = {module.__name__: module for one in prints for module in one.modules}
         scripts = ("__main__", "__mp_main__")

@@ -29,7 +29,7 @@ class SeriesRecord(BaseModel):
     units: Annotated[list[tuple[int, int, FileName]], Field(min_length=1)]
 
     @classmethod
-    def of(cls, series: Series, units: list[Unit]) -> "SeriesRecord":
+    def of(cls, series: Series, units: list[Unit]) -> SeriesRecord:
         fields = {**vars(series), **series.condition._asdict(), "basis": dict(series.basis)}
         return cls(**fields, units=[unit[1:] for unit in units])
 
@@ -94,7 +94,7 @@ class Manifest(BaseModel):
         return self
 
     @classmethod
-    def empty(cls) -> "Manifest":
+    def empty(cls) -> Manifest:
         return cls(
             format_version=FORMAT_VERSION,
             settings={},
@@ -107,7 +107,7 @@ class Manifest(BaseModel):
         )
 
     @classmethod
-    def read(cls, path: Path) -> "Manifest":
+    def read(cls, path: Path) -> Manifest:
         try:
             content = json.loads(path.read_bytes())
             if (found := content["format_version"]) <= FORMAT_VERSION:
