@@ -9,8 +9,9 @@ NNSIGHT_PYTHON ?= python3.14
 demo: $(VENV)/.package
 	$(BIN)/perturbprop run data/demo.toml --out outputs/demo
 
+# Tiny models gain nothing from threads, so the cores go to separate processes.
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not hub and not browser and not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not hub and not browser and not slow"
 
 test-all: $(VENV)/.dev
 	$(BIN)/pytest -m "hub or browser or slow"

@@ -4,10 +4,9 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
-lazy from transformer_lens.model_bridge import TransformerBridge
 lazy from transformers.models.auto import modeling_auto as auto
 
 from perturbprop.engine.architecture import all_modules, all_weights, has_user_hooks, hf_config, input_device
@@ -23,6 +22,9 @@ from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.inputs.vocabulary import Tokenization, Vocabulary
 
+if TYPE_CHECKING:  # and no lazy import, which the dataclass below would carry out at once
+    from transformer_lens.model_bridge import TransformerBridge
+
 EngineName = Literal["auto", "hooks", "fused"]
 Precision = Literal["auto", "float32", "bfloat16"]
 ENGINES, PRECISIONS = get_args(EngineName), get_args(Precision)
@@ -32,7 +34,7 @@ ENGINES, PRECISIONS = get_args(EngineName), get_args(Precision)
 class Model:
     """A decoder-only language model. `bridge` is its `TransformerBridge`; make one with `load_model`."""
 
-    bridge: "TransformerBridge"  # quoted, since a dataclass reads its annotations and would import TransformerLens
+    bridge: "TransformerBridge"
     name: str
     engine: EngineName = "auto"
     precision: Precision = "auto"

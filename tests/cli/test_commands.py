@@ -219,3 +219,8 @@ def test_an_export_replaces_only_its_own_files(cli, model, tmp_path):
     assert (cli("report d --csv")[0], mine.read_bytes()[-7:]) == (2, b"my note")
     (tmp_path / "d" / "verdicts.csv").write_text("mine")
     assert "verdicts.csv was not exported" in cli("reproduce --texts sample --out d")[2]
+
+
+def test_opening_a_study_does_not_import_transformer_lens():
+    code = "import sys, perturbprop as pp; pp.load_study; print('transformers' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
