@@ -9,12 +9,12 @@ NNSIGHT_PYTHON ?= python3.14
 demo: $(VENV)/.package
 	$(BIN)/perturbprop run data/demo.toml --out outputs/demo
 
-# Tiny models gain nothing from threads, so the cores go to separate processes.
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not hub and not browser and not slow"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not hub and not browser and not slow"
 
+# Each process holds the pretrained models, which take about 5 GB.
 test-all: $(VENV)/.dev
-	$(BIN)/pytest -m "hub or browser or slow"
+	$(BIN)/pytest -n auto --maxprocesses 2 --dist worksteal -m "hub or browser or slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -7,6 +7,10 @@ from hypothesis import settings
 
 import perturbprop as pp
 
+# The test processes divide the cores. PyTorch, which reads this once, has not been imported yet.
+if processes := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.process_cpu_count() // int(processes))))
+
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
