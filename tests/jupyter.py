@@ -27,6 +27,7 @@ def jupyterlab(folder):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
     environment = os.environ | folders | {"JUPYTER_RUNTIME_DIR": str(runtime), "JUPYTER_TOKEN": token}
+    environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # Hugging Face's own bar is a widget too
     with subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=environment) as server:
         try:
             for _ in range(600):
