@@ -8,8 +8,8 @@ from rapidfuzz.distance import Levenshtein
 
 import perturbprop as pp
 from benchmarks.harness import GPT2, benchmark, loaded, plain, report_speedup, timed
-from perturbprop.analyses.copying import OVCircuits
-from perturbprop.analyses.heads import copying_tokens
+from perturbprop.analyses.heads.copying import OVCircuits
+from perturbprop.analyses.heads.scores import copying_tokens
 from perturbprop.inputs.perturbations.kinds import PAPER_PERTURBATIONS
 
 

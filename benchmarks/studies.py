@@ -42,19 +42,19 @@ def study_memory(texts):
 
 @benchmark
 def damage(texts):
-    """3,000 single-bit flips in a study's unit files, of which none may pass for a whole unit"""
+    """3,000 single-bit flips in a study's shard files, of which none may pass for a whole shard"""
     with tempfile.TemporaryDirectory() as folder:
         model = save_tiny(Path(folder, "model"))
         study = pp.Study(models=model, texts=short_passages(texts, 8), perturbations="typo", generate=0)
         results = study.run(Path(folder, "out"), progress=False)
-        units, rng, unnoticed = [u for own in results.store.units.values() for u in own], random.Random(0), 0
+        shards, rng, unnoticed = [shard for own in results.store.shards.values() for shard in own], random.Random(0), 0
         for _ in range(3_000):
-            unit = rng.choice(units)
-            path = results.folder / "units" / rng.choice(unit.series.tables) / f"{unit.key}.parquet"
+            shard = rng.choice(shards)
+            path = results.folder / "units" / rng.choice(shard.series.tables) / f"{shard.key}.parquet"
             whole = path.read_bytes()
             flipped = bytearray(whole)
             flipped[rng.randrange(len(whole))] ^= 1 << rng.randrange(8)
             path.write_bytes(flipped)
-            unnoticed += results.store.pending(units) != [unit] or results.store.files.read(unit) is not None
+            unnoticed += results.store.pending(shards) != [shard] or results.store.files.read(shard) is not None
             path.write_bytes(whole)
         report("flips that are not computed again", unnoticed, most=0)

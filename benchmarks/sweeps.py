@@ -78,7 +78,7 @@ def matrix_rates(device):
 def gpt2_operations(pairs):
     """Per pair, in linear maps: ours in the layers, ours in the unembedding, and a plain sweep's."""
     layer, after_attention, unembedding = 24 * 768**2, 18 * 768**2, 2 * 768 * 50257
-    positions = np.mean([len(pair.clean_tokens) - pair.shared for pair in pairs])
+    positions = np.mean([len(pair.clean_tokens) - pair.shared_prefix for pair in pairs])
     plain_sweep = 144 * len(pairs[0].clean_tokens) * (12 * layer + unembedding)
     return 144 * positions * (5.5 * layer + after_attention), 144 * positions * unembedding, plain_sweep
 

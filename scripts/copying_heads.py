@@ -4,9 +4,9 @@ import pandas as pd
 from arguments import passages_and_output
 
 import perturbprop as pp
+from perturbprop.analyses.causal_test.result import CausalTest
 from perturbprop.inputs.perturbations.kinds import PAPER_PERTURBATIONS
 from perturbprop.results.files import save_table
-from perturbprop.results.patching import CausalTest
 
 texts, out = passages_and_output(__doc__, 16, "outputs/copying-heads")
 model = pp.load_model("gpt2")

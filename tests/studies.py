@@ -1,12 +1,10 @@
 """Small studies that several test modules share."""
 
-from dataclasses import replace
-
 import pandas as pd
 
 import perturbprop as pp
-from perturbprop.study import worker
-from perturbprop.study.kinds import KINDS
+from perturbprop.analyses.registry import ANALYSES
+from perturbprop.study.running import worker
 
 # Every way in which text could be taken for markup, a formula or a terminal command.
 HOSTILE = (
@@ -46,30 +44,30 @@ def assert_same_tables(found, expected):
 
 
 def archived(models, **changes):
-    """The study in the archives of tests/study, with every kind of unit and one excluded passage."""
+    """The study in the archives of tests/study, with every kind of shard and one excluded passage."""
     first, second = pp.load_texts("sample")[:2]
     return small(models, **{"texts": [first, "", second], "perturbations": "typo", "rates": 0.3} | changes)
 
 
-def unit_files(folder):
+def shard_files(folder):
     return {path: path.stat().st_mtime_ns for path in folder.glob("units/*/*.parquet")}
 
 
-def watch_units(monkeypatch):
-    """A list that gets every unit computed in this process from now on."""
+def watch_shards(monkeypatch):
+    """A list that gets every shard computed in this process from now on."""
     computed, perform = [], worker.perform
 
-    def noting(job, task):
-        computed.extend(task.units if task else ())
-        return perform(job, task)
+    def noting(job, work):
+        computed.extend(work.shards if work else ())
+        return perform(job, work)
 
     monkeypatch.setattr(worker, "perform", noting)
     return computed
 
 
-def raise_version(monkeypatch, kind):
+def raise_version(monkeypatch, name):
     """As a later release would."""
-    monkeypatch.setitem(KINDS, kind, replace(KINDS[kind], version=KINDS[kind].version + 1))
+    monkeypatch.setattr(ANALYSES[name], "version", ANALYSES[name].version + 1)
 
 
 def dropping(letter):

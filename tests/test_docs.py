@@ -88,7 +88,7 @@ def test_the_references_name_everything():
     settings = "\n".join(row.split("|")[1] for row in studies.splitlines() if row.startswith("| `"))
     assert set(pp.__all__) - named(api) == set()
     assert {flag for flag in flags if flag.startswith("--")} - named(cli) == set()
-    assert set(pp.Study.model_fields) - named(settings) == set()
+    assert set(inspect.signature(pp.Study).parameters) - named(settings) == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

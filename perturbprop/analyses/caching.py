@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
+lazy from transformer_lens import ActivationCache
 lazy from transformer_lens.utilities import get_act_name
 
 from perturbprop.engine.architecture import hf_config
 from perturbprop.engine.borrowing import AttachedHooks, then_undo
-from perturbprop.engine.model import ModelLike, as_model
-from perturbprop.errors import InputError
+from perturbprop.engine.model import Model, ModelLike, as_model
+from perturbprop.errors import InputError, as_list
 from perturbprop.graph.sites import hook_name
 from perturbprop.inputs.pairs.pair import Pair
 
 
-def cache(model: ModelLike, pair: Pair, names: str | Sequence[str] | None = None) -> tuple[Any, Any]:
-    """The clean and the perturbed `ActivationCache`, as `run_with_cache` gives them, with a batch axis of one.
+def cache(
+    model: ModelLike, pair: Pair, names: str | Sequence[str] | None = None
+) -> tuple[ActivationCache, ActivationCache]:
+    """Runs both sides of a pair with `run_with_cache`, each as a batch of one.
 
     Args:
         model: A `Model` or a `TransformerBridge`.
@@ -32,16 +34,7 @@ def cache(model: ModelLike, pair: Pair, names: str | Sequence[str] | None = None
     """
     model = as_model(model)
     model.check(pair, single=True)
-    known, wanted = model.bridge.hook_dict, []
-    for name in [names] if isinstance(names, str) else names or ():
-        spellings = [name, f"hook_{name}", *(get_act_name(name, layer) for layer in range(model.n_layers))]
-        matches = [spelling for spelling in dict.fromkeys(spellings) if spelling in known]
-        if not matches:
-            raise InputError(
-                f"{model.name} has no activation {name!r}: give a site such as 'pattern', 'z' or 'resid_post', "
-                f"or a hook name such as {hook_name('z', 0)!r}."
-            )
-        wanted += matches
+    wanted = [hook for name in as_list(names or []) for hook in _hooks_called(name, model)]
     if not wanted and not getattr(hf_config(model.bridge), "do_layer_norm_before", True):
         raise InputError(
             f"TransformerLens cannot cache all of {model.name}, whose norms follow its residual additions: "
@@ -49,10 +42,24 @@ def cache(model: ModelLike, pair: Pair, names: str | Sequence[str] | None = None
         )
     caches = []
     with model.session() as engine:
-        earlier_hooks = AttachedHooks(known.values())
+        earlier_hooks = AttachedHooks(model.bridge.hook_dict.values())
         for tokens in pair.tokens:
             run = partial(model.bridge.run_with_cache, tokens[None].to(engine.device), names_filter=wanted or None)
-            logits, found = then_undo(run, earlier_hooks.remove_newer)
+            logits, activations = then_undo(run, earlier_hooks.remove_newer)
             engine.finite(logits)
-            caches.append(found)
-    return caches[0], caches[1]
+            caches.append(activations)
+    clean, perturbed = caches
+    return clean, perturbed
+
+
+def _hooks_called(name: str, model: Model) -> list[str]:
+    """Returns the model's hooks that a name stands for."""
+    spellings = [name, f"hook_{name}", *(get_act_name(name, layer) for layer in range(model.n_layers))]
+    known = model.bridge.hook_dict
+    matches = [spelling for spelling in dict.fromkeys(spellings) if spelling in known]
+    if not matches:
+        raise InputError(
+            f"{model.name} has no activation {name!r}: give a site such as 'pattern', 'z' or 'resid_post', "
+            f"or a hook name such as {hook_name('z', 0)!r}."
+        )
+    return matches

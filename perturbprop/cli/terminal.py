@@ -1,25 +1,27 @@
-"""Printing. Every line goes through `say`, so that users' text cannot act on the terminal."""
+"""Prints. Every line goes through `say`, so that users' text cannot act on the terminal."""
 
 import sys
 
 lazy import pandas as pd
 
-from perturbprop.inputs.display import visible
+lazy from perturbprop.inputs.display import visible
+lazy from perturbprop.results.display import CompactTable, aligned_lines, text_columns
 
 
 def say(line: str = "", error: bool = False) -> None:
+    """Prints one line, with control characters spelt out, and with escapes for what the terminal cannot encode."""
     stream = sys.stderr if error else sys.stdout
     encoding = stream.encoding or "utf-8"
     print(visible(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
-def show_table(frame: pd.DataFrame) -> None:
-    """Text to the left and numbers to the right, with missing values and empty columns left out."""
-    columns = []
-    for name, values in frame.items():
-        cells = ["" if pd.isna(v) else f"{v:.4g}" if isinstance(v, float) else visible(str(v)) for v in values]
-        width = max(map(len, [str(name), *cells]))
-        pad = str.rjust if pd.api.types.is_numeric_dtype(values) else str.ljust
-        columns += [[pad(cell, width) for cell in (str(name), *cells)]] * any(cells)
-    for row in zip(*columns, strict=True):
-        say("  ".join(row).rstrip())
+def show_summary(frame: pd.DataFrame) -> None:
+    """Prints a result's rows within the width of a terminal."""
+    for line in CompactTable(frame, most_rows=len(frame)).lines():
+        say(line)
+
+
+def show_whole_table(frame: pd.DataFrame) -> None:
+    """Prints every column that has any value, however wide."""
+    for line in aligned_lines(text_columns(frame)):
+        say(line)

@@ -1,5 +1,6 @@
-"""A run's kept activations, and the hooks that keep them."""
+"""Holds the activations of a finished run, and builds the hooks that capture them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,41 +15,54 @@ from perturbprop.graph.sites import hook_name
 if TYPE_CHECKING:
     from perturbprop.engine.batch import Intervention
 
-Hooks = Mapping[str, Callable[[Tensor], Tensor]]
+# A hook is given a batch's activation, and returns the one that the pass goes on with.
+type Hook = Callable[[Tensor], Tensor]
+type Hooks = Mapping[str, Hook]
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One sequence's pass through the model. Activations are keyed by hook name and have no batch axis."""
+    """The record of one sequence's forward pass. `run["z", 3]` is the activation `z` of layer 3.
 
-    tokens: Int[Tensor, " pos"]  # on the CPU
+    Attributes:
+        tokens: The sequence, on the CPU.
+        activations: The activations that were kept, by hook name and without a batch axis.
+        prediction: The next-token predictions at every position.
+        patches: The changes that were made during the pass.
+    """
+
+    tokens: Int[Tensor, " pos"]
     activations: dict[str, Tensor]
     prediction: Prediction
-    patches: "Sequence[Intervention]" = ()
+    patches: Sequence[Intervention] = ()
 
     def __getitem__(self, key: tuple[str, int]) -> Tensor:
-        return self.activations[hook_name(*key)]
+        activation, layer = key
+        return self.activations[hook_name(activation, layer)]
 
 
 def spans_keys(name: str) -> bool:
-    """Whether an activation is [head, query, key]. All others have their positions first."""
+    """Returns whether the named activation has the axes [head, query, key]. All others have their positions first."""
     return name.endswith(("pattern", "scores"))
 
 
-def chained(*stages: Hooks) -> Hooks:
-    """Hooks that apply, at each activation, every stage's hook for it in turn."""
+def chained(*hook_sets: Hooks) -> Hooks:
+    """Merges several sets of hooks. Where two sets hook the same activation, the earlier set's hook acts first."""
 
-    def through(hooks: list[Callable[[Tensor], Tensor]], activation: Tensor) -> Tensor:
+    def apply_in_turn(hooks: Sequence[Hook], activation: Tensor) -> Tensor:
         for hook in hooks:
             activation = hook(activation)
         return activation
 
-    names = dict.fromkeys(name for stage in stages for name in stage)
-    return {name: partial(through, [stage[name] for stage in stages if name in stage]) for name in names}
+    by_name = defaultdict(list)
+    for hook_set in hook_sets:
+        for name, hook in hook_set.items():
+            by_name[name].append(hook)
+    return {name: partial(apply_in_turn, hooks) for name, hooks in by_name.items()}
 
 
 def keeping(names: Iterable[str], kept: dict[str, Tensor]) -> Hooks:
-    """Hooks that put the named activations into `kept`."""
+    """Returns hooks that store the named activations in `kept`, and change nothing."""
 
     def keep(name: str, activation: Tensor) -> Tensor:
         kept[name] = activation

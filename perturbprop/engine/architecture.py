@@ -1,12 +1,14 @@
-"""What a bridge's model has and lacks: a Hugging Face config, attention in each layer, weights in memory."""
+"""Finds out what a bridge's model has and lacks: a Hugging Face config, attention in each layer, weights, hooks."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 lazy from accelerate.utils import align_module_device
+lazy from transformer_lens.model_bridge import TransformerBridge
+lazy from transformers import PretrainedConfig
 
 from perturbprop.graph.sites import hook_name
 
@@ -21,49 +23,56 @@ _LIBRARIES = (
 )
 
 
-def hf_config(bridge: Any) -> Any:
-    """None for TransformerLens's native models, such as gelu-2l."""
+def hf_config(bridge: TransformerBridge) -> PretrainedConfig | None:
+    """Returns the Hugging Face config, which TransformerLens's native models, such as gelu-2l, do not have."""
     return getattr(bridge.original_model, "config", None)
 
 
-def layers_with(bridge: Any, activation: str) -> list[int]:
-    """The layers that have an activation. Hybrids lack attention in some, and attention-only models lack the MLP."""
+def layers_with(bridge: TransformerBridge, activation: str) -> list[int]:
+    """Returns the layers that have an activation. Hybrids lack attention in some, and some models have no MLP."""
     known = bridge.hook_dict
     return [layer for layer in range(bridge.cfg.n_layers) if hook_name(activation, layer) in known]
 
 
-def unit_counts(bridge: Any) -> dict[str, int]:
-    """How many of each `Site.unit` a layer has."""
+def node_counts(bridge: TransformerBridge) -> dict[str, int]:
+    """Returns how many nodes a layer has of each kind that `Site.divided_into` can name."""
     config = bridge.cfg
-    # The config's own width of the MLP is not always its true one.
-    outputs = [getattr(getattr(block, "mlp", None), "out", None) for block in bridge.blocks]
-    widths = [affine(out)[0].shape[1] for out in outputs[-1:] if hasattr(out, "original_component")]
-    heads = {"head": config.n_heads, "kv_head": config.n_key_value_heads or config.n_heads}
-    return heads | {"neuron": widths[0] if widths else 1}
+    return {"head": config.n_heads, "kv_head": config.n_key_value_heads or config.n_heads, "neuron": _mlp_width(bridge)}
 
 
-def stop_tokens(bridge: Any) -> frozenset[int]:
-    """Every id that ends a generation. A chat model's end of turn is often not its tokenizer's end of text."""
+def _mlp_width(bridge: TransformerBridge) -> int:
+    """Reads the width from the last MLP's weights, since the config's own is not always the true one."""
+    mlp = getattr(bridge.blocks[-1], "mlp", None)
+    output = getattr(mlp, "out", None)
+    if output is None or not hasattr(output, "original_component"):
+        return 1
+    weight, _ = affine(output)
+    return weight.shape[1]
+
+
+def stop_tokens(bridge: TransformerBridge) -> frozenset[int]:
+    """Returns every id that ends a generation. A chat model's end of turn is often not its tokenizer's end of text."""
     settings = getattr(bridge.original_model, "generation_config", None)
     listed = getattr(settings, "eos_token_id", None)
-    found = [bridge.tokenizer.eos_token_id, *(listed if isinstance(listed, list | tuple) else [listed])]
-    return frozenset(token for token in found if token is not None)
+    if not isinstance(listed, list | tuple):
+        listed = [listed]
+    return frozenset(token for token in (bridge.tokenizer.eos_token_id, *listed) if token is not None)
 
 
-def is_spread(bridge: Any) -> bool:
-    """Whether a `device_map` put the weights on several devices, or keeps some out of memory until they are used."""
+def is_spread(bridge: TransformerBridge) -> bool:
+    """Returns whether a `device_map` put the weights on several devices, or keeps some out of memory until used."""
     devices = {device for device, _ in placements(bridge)}
     return len(devices) > 1 or torch.device("meta") in devices
 
 
-def input_device(bridge: Any) -> torch.device:
-    """Where tokens go. TransformerLens runs offloaded modules on the CPU only."""
+def input_device(bridge: TransformerBridge) -> torch.device:
+    """Returns the device that tokens go to. TransformerLens runs offloaded modules on the CPU only."""
     device = bridge.embed.original_component.weight.device
     return torch.device("cpu") if device.type == "meta" else device
 
 
-def own_weight(module: Any, name: str = "weight") -> Tensor:
-    """A module's weight, fetched if it is offloaded."""
+def own_weight(module: nn.Module, name: str = "weight") -> Tensor:
+    """Returns a module's weight, fetched if it is offloaded."""
     weight = getattr(module, name)
     if not weight.is_meta:
         return weight.detach()
@@ -71,8 +80,8 @@ def own_weight(module: Any, name: str = "weight") -> Tensor:
         return getattr(module, name).detach()
 
 
-def all_weights(bridge: Any) -> Iterator[Tensor]:
-    """Each distinct weight in turn, so that an offloaded model is never in memory whole."""
+def all_weights(bridge: TransformerBridge) -> Iterator[Tensor]:
+    """Yields each distinct weight in turn, so that an offloaded model is never in memory whole."""
     seen = set()
     for module in bridge.original_model.modules():
         for name, weight in module.named_parameters(recurse=False):
@@ -81,13 +90,14 @@ def all_weights(bridge: Any) -> Iterator[Tensor]:
                 yield own_weight(module, name) if weight.is_meta else weight.detach()
 
 
-def all_modules(bridge: Any) -> list[torch.nn.Module]:
-    """Every module of a bridge and its model.
+def all_modules(bridge: TransformerBridge) -> list[nn.Module]:
+    """Returns every module of a bridge and its model.
 
     The bridge's own `modules()` leaves out the Hugging Face model's outer ones, such as its embedding dropout. It also
     builds each one's name, which for thousands of hook points takes longer than a short prompt's pass.
     """
-    found = dict.fromkeys(waiting := [bridge, bridge.original_model])
+    waiting = [bridge, bridge.original_model]
+    found = dict.fromkeys(waiting)
     while waiting:
         children = [child for child in waiting.pop()._modules.values() if child is not None and child not in found]
         found.update(dict.fromkeys(children))
@@ -95,8 +105,8 @@ def all_modules(bridge: Any) -> list[torch.nn.Module]:
     return list(found)
 
 
-def placements(bridge: Any) -> set[tuple[torch.device, torch.dtype]]:
-    """The devices and dtypes that the weights have. An offloaded one is on the device `meta`."""
+def placements(bridge: TransformerBridge) -> set[tuple[torch.device, torch.dtype]]:
+    """Returns the devices and dtypes that the weights have. An offloaded one is on the device `meta`."""
     weights = (weight for module in all_modules(bridge) for weight in module._parameters.values())
     return {(weight.device, weight.dtype) for weight in weights if weight is not None}
 
@@ -110,42 +120,64 @@ class UserHook(NamedTuple):
     key: int  # PyTorch gives each hook that is attached a new one
 
 
-def user_hooks(bridge: Any) -> Iterator[UserHook]:
-    """Every attached hook, apart from the forward hooks with which the libraries make up the model."""
+def user_hooks(bridge: TransformerBridge) -> Iterator[UserHook]:
+    """Yields every attached hook, apart from the forward hooks with which the libraries make up the model."""
     for place, module in enumerate(all_modules(bridge)):
         for when in _HOOK_TABLES:
             for key, hook in vars(module)[when].items():
                 function = _unwrapped(module, key, hook)
-                home = getattr(getattr(function, "func", function), "__module__", None) or ""
-                if "backward" in when or not home.startswith(_LIBRARIES):
+                if "backward" in when or not _defining_module(function).startswith(_LIBRARIES):
                     yield UserHook(place, when, function, key)
 
 
-def _unwrapped(module: torch.nn.Module, key: int, hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A hook point wraps each hook in a function of TransformerLens's, and lists the original beside it."""
+def _defining_module(function: Callable[..., Any]) -> str:
+    """Returns the name of the Python module that defines a function, or the function inside a `partial`."""
+    inner = getattr(function, "func", function)
+    return getattr(inner, "__module__", None) or ""
+
+
+def _unwrapped(module: nn.Module, key: int, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the user's own function. A hook point wraps each hook, and lists the original beside it."""
     handles = [*vars(module).get("fwd_hooks", ()), *vars(module).get("bwd_hooks", ())]
     return next((handle.user_hook for handle in handles if handle.hook.id == key), hook)
 
 
-def has_user_hooks(bridge: Any) -> bool:
+def has_user_hooks(bridge: TransformerBridge) -> bool:
     return any(user_hooks(bridge))
 
 
-def affine(component: Any) -> tuple[Float[Tensor, "d_out d_in"], Tensor | None]:
-    """Views of a linear component's weight and bias."""
-    module = component.original_component
-    weight, bias = own_weight(module), getattr(module, "bias", None)
-    return weight.T if type(module).__name__ == "Conv1D" else weight, None if bias is None else bias.detach()
+def affine(component: nn.Module) -> tuple[Float[Tensor, "d_out d_in"], Tensor | None]:
+    """Returns views of a linear component's weight and bias."""
+    module: Any = component.original_component
+    weight = own_weight(module)
+    if type(module).__name__ == "Conv1D":  # GPT-2 stores its weights transposed
+        weight = weight.T
+    bias = getattr(module, "bias", None)
+    return weight, None if bias is None else bias.detach()
 
 
-def linear_part(component: Any, width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """A norm's centring and gains, found by calling it, since architectures store their gains differently."""
-    module = component.original_component
+def linear_part(component: nn.Module, width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Returns a function that centres and scales as a norm does, without dividing by the input's size.
+
+    The centring and the gains are found by calling the norm, since architectures store their gains differently.
+    """
+    module: Any = component.original_component
     weight = next(module.parameters(), torch.empty(0, device=device))  # OLMo's norm has no weights
-    # Mean zero, and so large that the norm's epsilon does not matter.
-    signs = torch.ones(width, device=weight.device).index_fill_(0, torch.arange(0, width, 2, device=weight.device), -1)
-    probes = (100 * torch.stack([signs, -signs, signs.abs(), -signs.abs()])).to(weight.dtype)
-    up, down, high, low = module.forward(probes).float()
-    gain = (up - down) / 2 * signs
-    centres = (high - low).abs().max() < gain.abs().max() / 2
-    return lambda x: (x - x.mean(-1, keepdim=True) if centres else x) * gain
+    ones = torch.ones(width, device=weight.device)
+    signs = ones.clone()
+    signs[::2] = -1
+    # The inputs are so large that the norm's epsilon does not matter.
+    inputs = 100 * torch.stack([signs, -signs, ones, -ones])
+    of_signs, of_opposite_signs, of_ones, of_minus_ones = module.forward(inputs.to(weight.dtype)).float()
+
+    # Alternating signs have mean 0 and variance 1, so only the gains and the bias change them. The bias cancels.
+    gains = (of_signs - of_opposite_signs) / 2 * signs
+    # A norm that centres maps every constant vector to its bias.
+    is_centring = (of_ones - of_minus_ones).abs().max() < gains.abs().max() / 2
+
+    def apply(x: Tensor) -> Tensor:
+        if is_centring:
+            x = x - x.mean(-1, keepdim=True)
+        return x * gains
+
+    return apply

@@ -1,54 +1,46 @@
-"""The interface that analyses are written against. An engine supplies `forward`, and all else is written once."""
+"""Defines `Engine`, the interface that the analyses are written against.
 
+A subclass supplies the forward pass of one batch. Batching, scoring, gradients and generation are built on that here.
+"""
+
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
-from itertools import groupby, islice
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+lazy from transformer_lens.model_bridge import TransformerBridge
 
 from perturbprop.engine.activations import Hooks, Run, chained, keeping, spans_keys
 from perturbprop.engine.architecture import input_device, layers_with, stop_tokens
-from perturbprop.engine.batch import Batch, Row, Transcript, planned
-from perturbprop.engine.memory import in_batches
+from perturbprop.engine.batch import Batch, Row
+from perturbprop.engine.kv_cache import GrowingKVCache
+from perturbprop.engine.memory import FLOAT32_BYTES, in_batches
+from perturbprop.engine.planning import BatchSizeRule, plan_batches
 from perturbprop.engine.readout import Prediction, Readout
+from perturbprop.engine.scoring import Scoring, score_batch
 from perturbprop.errors import InputError
 
-Tokens = Int[Tensor, " pos"]
+type Tokens = Int[Tensor, " pos"]
+type NextTokens = Int[Tensor, "batch 1"]
+
+# Checking for stop tokens makes a GPU wait, so generation does not check at every step.
+_STEPS_PER_STOP_CHECK = 4
 
 
 class NotFinite(InputError):
     """The model's activations overflowed."""
 
 
-@dataclass(frozen=True, eq=False)
-class Scoring:
-    """What is wanted of runs that differ from one known run: scores, from their predictions at the positions `read`."""
-
-    read: Int[np.ndarray, " read"]  # increasing
-    known: Prediction  # of the known run, at every position
-    argmax: bool  # whether the scores need each position's likeliest token
-    score: Callable[[Prediction], Float[Tensor, "row score"]]
-
-    def row(self, row: Row) -> Row:
-        """The row, reading what is scored. It runs at least one such position, so that no tensor is empty."""
-        start = min(row.start, int(self.read[-1]))
-        return row._replace(start=start, read=self.read[self.read.searchsorted(start) :])
-
-    def __call__(self, later: Prediction) -> Float[Tensor, "row score"]:
-        """The scores, given predictions at the last positions read. The earlier ones are the known run's."""
-        earlier = self.read[: -later.output.shape[-2]]
-        return self.score(later.after(self.known.at(torch.from_numpy(earlier))) if len(earlier) else later)
-
-
-class Trace(NamedTuple):
-    """One row's scores, and from `start` on its activations and each score's gradient there."""
+class BackwardPass(NamedTuple):
+    """One row's scores, with some activations and each score's gradient at them, from position `start` on."""
 
     start: int
     scores: Float[Tensor, " score"]
@@ -56,272 +48,430 @@ class Trace(NamedTuple):
     gradients: dict[str, Float[Tensor, "score *activation"]]
 
 
+class _GenerationPlan(NamedTuple):
+    """How a prompt is continued. Prompts with equal plans can share a batch."""
+
+    steps: int
+    prompt_length: int | None  # set only if the prompt cannot be resumed, since it then cannot be padded either
+
+
 class Engine(ABC):
-    """Runs one model for the length of one call: see `Model.session`."""
+    """Runs one model for the length of one `Model.session`.
+
+    A forward pass gives an *output* at each position, which `readout` turns into predictions. Depending on the
+    readout, the output is either the logits or the input of the unembedding.
+
+    Args:
+        bridge: The model.
+        context: The most positions that the model can read.
+        budget: How many bytes the activations may take.
+
+    Attributes:
+        user_hooks: Whether the user has hooks on the model. These may address any position, so they must be shown
+            the whole sequence.
+        mixes_stages: Whether the rows of one batch can each join the pass at their own stage.
+        prefix_names: The activations that make up the KV cache. A run must keep them for rows to resume it at a
+            position, or for `generate` to continue it.
+        resume_names: The activations that a run must keep for rows to resume it at a stage as well.
+        longest_resumed: The longest sequence that can be resumed. Longer ones are run in full, without padding.
+    """
 
     name: str
     readout: Readout
-    user_hooks = False  # a user's hook may address any position, so it must be shown the whole sequence
-    staggers = False  # whether rows may join one batch at different stages
-    prefix_names: Sequence[str] = ()  # what a run must keep for rows to resume it at a position, or to be continued
-    resume_names: Sequence[str] = ()  # what it must keep for them to resume at a stage as well
+    user_hooks = False
+    mixes_stages = False
+    prefix_names: Sequence[str] = ()
+    resume_names: Sequence[str] = ()
 
-    def __init__(self, bridge: Any, context: int, budget: int) -> None:
-        self.bridge, self.context, self.budget = bridge, context, budget
-        config, weight = bridge.cfg, bridge.embed.original_component.weight
-        self.n_layers, self.n_heads, self.d_model = config.n_layers, config.n_heads, config.d_model
-        self.device, self.dtype, self.d_vocab = input_device(bridge), weight.dtype, len(weight)
+    def __init__(self, bridge: TransformerBridge, context: int, budget: int) -> None:
+        self.bridge = bridge
+        self.context = context
+        self.budget = budget
+        self.longest_resumed = context
+
+        embedding = bridge.embed.original_component.weight
+        self.n_layers = bridge.cfg.n_layers
+        self.n_heads = bridge.cfg.n_heads
+        self.d_model = bridge.cfg.d_model
+        self.d_vocab = len(embedding)
+        self.device = input_device(bridge)
+        self.dtype = embedding.dtype
         self.precision = str(self.dtype).removeprefix("torch.")
         self.stop_tokens = stop_tokens(bridge)
-        self.longest_resumed = context  # longer sequences are run whole, and share a batch only with their like
+
+    # What a subclass supplies
 
     @abstractmethod
     def supports(self, name: str) -> bool:
-        """Whether a hook of this name would be called."""
+        """Returns whether a hook of this name would be called."""
 
     @abstractmethod
-    def _forward(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch read width"]: ...
+    def _forward(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch read width"]:
+        """Runs a batch without checks, and returns its output at the positions read. `hooks` includes the patches."""
 
     @abstractmethod
     def working_floats(self, length: int, start: int) -> int:
-        """About how many numbers one sequence needs at a time, apart from what is kept."""
+        """Estimates how many floats one sequence needs while it runs from `start`, apart from kept activations."""
 
     def check_writable(self, name: str) -> None:
-        """Refuse an activation whose hook is called but has its result ignored, as GPT-J's patterns have."""
+        """Refuses an activation whose hook is called but has its result ignored, as GPT-J's patterns have."""
         return
 
     def expect_heavy_use(self) -> None:
-        """Allow faster copies of the weights. Callers decide by the kind of work, so that memory does not grow
-        with the number of passages."""
+        """Allows the engine to make faster copies of the weights.
+
+        Callers decide by the kind of work and not by its amount, so that memory does not grow with the number of
+        passages.
+        """
         return
+
+    # One forward pass
 
     @cached_property
     def attention_layers(self) -> list[int]:
         return layers_with(self.bridge, "pattern")
 
     def forward(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch read width"]:
-        """The output at the positions read, under the rows' patches and then `hooks`, which see all that is run."""
+        """Runs a batch, and returns its output at the positions that its rows read.
+
+        The rows' patches act first and `hooks` after them. A hook sees every position that is run.
+        """
         hooks = chained(batch.patch_hooks(), hooks)
         for name in hooks:
             if not self.supports(name):
                 raise InputError(f"The {self.name} engine has no activation {name} in this model.")
-            if spans_keys(name) and batch.past is not None:
-                raise ValueError(f"{name} needs every position, and so rows that start at 0.")
-        if any(row.stage is not None and p.stage < row.stage for row in batch.rows for p in row.patches):
-            raise ValueError("A row resumes after a site that it patches.")
+            if spans_keys(name) and batch.kv_cache is not None:
+                raise ValueError(f"{name} covers every position, so it needs rows that start at 0.")
+        for row in batch.rows:
+            if row.stage is not None and any(patch.stage < row.stage for patch in row.patches):
+                raise ValueError(f"A row resumes after a site that it patches: its stage, {row.stage}, is too late.")
         return self.finite(self._forward(batch, hooks))
 
-    def finite(self, values: Tensor) -> Tensor:
-        """The values, unless the model overflowed. Minus infinity alone passes, as a user's hook may mask logits."""
+    def finite(self, values: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch width"]:
+        """Returns the values, or raises `NotFinite` if the model overflowed.
+
+        Minus infinity passes in a vector that also has finite entries, since a user's hook may mask logits.
+        """
         if not values.detach().amax(-1).isfinite().all():
             remedy = "check its weights and hooks" if self.precision == "float32" else "load it with dtype='float32'"
             raise NotFinite(f"The model's activations are not finite in {self.precision}: {remedy}.")
         return values
 
+    # Memory and batches
+
     def fitting(self, floats: int) -> int:
-        """How many things of this many numbers fit the budget; at least one."""
-        return max(1, self.budget // (4 * max(1, floats)))
+        """Returns how many items of `floats` floats each fit in the memory budget, and at least 1."""
+        item_bytes = FLOAT32_BYTES * max(1, floats)
+        return max(1, self.budget // item_bytes)
 
     @property
     def batch_positions(self) -> int:
-        """How many positions to run at once. On the CPU, more than these only miss the cache."""
-        return 32768 if self.device.type != "cpu" else 1100 if self.d_model >= 768 else 2200
+        """How many positions to run at once. On the CPU, more than these only cause cache misses."""
+        if self.device.type != "cpu":
+            return 32768
+        return 1100 if self.d_model >= 768 else 2200
 
     def batch_size(self, length: int, start: int = 0) -> int:
-        """How many sequences to run at once."""
-        full = -(-self.batch_positions // max(1, length - start))
-        return min(self.fitting(self.working_floats(length, start)), full)
+        """Returns how many sequences of this length to run at once, if each is run from `start` on."""
+        for_speed = math.ceil(self.batch_positions / max(1, length - start))
+        for_memory = self.fitting(self.working_floats(length, start))
+        return min(for_speed, for_memory)
 
     def kept_floats(self, length: int, names: Sequence[str]) -> int:
-        """About how many numbers a run holds that keeps these activations."""
-        patterns = sum(map(spans_keys, names))
-        vectors = 2 * (len(names) - patterns) * self.d_model + self.readout.kept_floats
-        return length * (patterns * self.n_heads * length + vectors)
+        """Estimates how many floats a `Run` of this length holds if it keeps the named activations."""
+        n_patterns = len([name for name in names if spans_keys(name)])
+        n_vectors = len(names) - n_patterns
+        pattern_floats = n_patterns * self.n_heads * length
+        vector_floats = 2 * n_vectors * self.d_model
+        return length * (pattern_floats + vector_floats + self.readout.kept_floats)
 
-    def _resumes(self, row: Row) -> bool:
-        return max(len(row.tokens), 0 if row.base is None else len(row.base.tokens)) <= self.longest_resumed
+    def _can_resume(self, row: Row) -> bool:
+        if row.base is not None and len(row.base.tokens) > self.longest_resumed:
+            return False
+        return len(row.tokens) <= self.longest_resumed
 
-    def batched[Done](
+    def batched[Result](
         self,
         rows: Sequence[Row],
-        work: Callable[[Sequence[int], Batch], Done],
-        size: Callable[[int, int], int] | None = None,
-    ) -> Iterator[Done]:
-        """`work` on each batch and the indices of its rows. A row that cannot be resumed is made whole."""
-        resumed, whole, rows = [], [], list(rows)
+        work: Callable[[Sequence[int], Batch], Result],
+        batch_size: BatchSizeRule | None = None,
+    ) -> Iterator[Result]:
+        """Groups the rows into batches, and yields the result of `work` on each.
+
+        A row that cannot be resumed is run from its first token instead, and reads the same positions.
+
+        Args:
+            rows: The sequences to run.
+            work: Is given the indices in `rows` of a batch's rows, and the batch. If it runs out of memory, it is
+                called again on smaller batches.
+            batch_size: Replaces the engine's own `batch_size`.
+        """
+        rows = list(rows)
+        resumable = []
+        unresumable = []
         for index, row in enumerate(rows):
-            if self._resumes(row):
-                resumed.append(index)
+            if self._can_resume(row):
+                resumable.append(index)
             else:
-                read = np.arange(row.start, len(row.tokens)) if row.read is None else row.read
-                rows[index] = Row(row.tokens, patches=row.patches, read=read)
-                whole.append(index)
+                rows[index] = Row(row.tokens, patches=row.patches, read=row.read_positions)
+                unresumable.append(index)
 
-        def run(indices: Sequence[int]) -> Done:
-            return work(indices, Batch.of([rows[index] for index in indices], self.device))
+        def work_on(indices: Sequence[int]) -> Result:
+            batch = Batch.of([rows[index] for index in indices], self.device)
+            return work(indices, batch)
 
-        for chosen, slack in ((resumed, self.batch_positions // 10), (whole, 0)):
-            own = [rows[index] for index in chosen]
-            for batch in planned(own, size or self.batch_size, slack, self.context, self.staggers):
-                yield from in_batches([chosen[index] for index in batch], len(batch), run)
+        def results(indices: Sequence[int], max_padding: int) -> Iterator[Result]:
+            chosen = [rows[index] for index in indices]
+            plan = plan_batches(chosen, batch_size or self.batch_size, max_padding, self.context, self.mixes_stages)
+            for members in plan:
+                yield from in_batches([indices[member] for member in members], len(members), work_on)
+
+        yield from results(resumable, max_padding=self.batch_positions // 10)
+        yield from results(unresumable, max_padding=0)
+
+    # Runs, outputs, scores and gradients
 
     def run(
         self, rows: Sequence[Row | Tokens], names: Iterable[str] = (), argmax: bool = False, gradient: bool = False
     ) -> list[Run]:
-        """Each row's whole run, keeping the named activations. A base must have kept them too.
+        """Runs each row, and returns its activations and predictions at all of its positions.
 
-        `argmax` and `gradient` say what the predictions' `Summary` will hold.
+        Args:
+            rows: The sequences to run, as rows or as plain tokens.
+            names: The activations to keep. A row's base must have kept them too.
+            argmax: Whether the predictions' `Summary` holds the likeliest tokens.
+            gradient: Whether it holds the gradient that the reference of a KL divergence needs.
         """
         names = list(dict.fromkeys(names))
-        given = [row if isinstance(row, Row) else Row(row) for row in rows]
-        whole = any(map(spans_keys, names))
-        given = [Row(row.tokens, patches=row.patches) if whole or not self._resumes(row) else row for row in given]
+        keeps_patterns = any(spans_keys(name) for name in names)
+        prepared = []
+        for given in rows:
+            row = given if isinstance(given, Row) else Row(given)
+            if keeps_patterns or not self._can_resume(row):
+                row = Row(row.tokens, patches=row.patches)
+            prepared.append(row)
 
-        def work(indices: Sequence[int], batch: Batch) -> list[tuple[int, Run]]:
-            kept: dict[str, Tensor] = {}
-            # One pass over the vocabulary serves the batch: with few rows it would wait on memory.
-            predictions = self.readout.predict(self.forward(batch, keeping(names, kept)), argmax, gradient)
-            runs = []
-            for place, row in enumerate(batch.rows):
-                own, prediction = _of_row(kept, place, row.length), predictions.at(slice(row.length), place)
-                if row.base is not None and row.start:
-                    own = {name: torch.cat([row.base.activations[name][: row.start], own[name]]) for name in names}
-                    prediction = prediction.after(row.base.prediction.at(slice(row.start)))
-                runs.append(Run(row.tokens, own, prediction, row.patches))
-            return list(zip(indices, runs, strict=True))
+        def work(indices: Sequence[int], batch: Batch) -> dict[int, Run]:
+            activations: dict[str, Tensor] = {}
+            output = self.forward(batch, keeping(names, activations))
+            # The rows share one pass over the vocabulary, since a pass for only a few rows would wait on memory.
+            predictions = self.readout.predict(output, argmax, gradient)
+            runs = {}
+            for member, (index, row) in enumerate(zip(indices, batch.rows, strict=True)):
+                row_activations = _select_row(activations, member, row.length)
+                row_prediction = predictions.at(slice(row.length), member)
+                runs[index] = _completed_run(row, row_activations, row_prediction)
+            return runs
 
-        return _in_order(self.batched(given, work))
+        return _in_order(self.batched(prepared, work))
 
     def read(self, rows: Sequence[Row]) -> list[Float[Tensor, "read width"]]:
-        """Each row's output at the positions that it reads, for `readout.predict`. Nothing is kept."""
+        """Returns each row's output at the positions that it reads, for `readout.predict`. No activation is kept."""
 
-        def work(indices: Sequence[int], batch: Batch) -> list[tuple[int, Tensor]]:
-            counts = [row.length if row.read is None else len(row.read) for row in batch.rows]
-            return [(i, output[:n]) for i, output, n in zip(indices, self.forward(batch, {}), counts, strict=True)]
+        def work(indices: Sequence[int], batch: Batch) -> dict[int, Tensor]:
+            outputs = self.forward(batch, {})
+            return {
+                index: output[: row.n_read] for index, row, output in zip(indices, batch.rows, outputs, strict=True)
+            }
 
         return _in_order(self.batched(rows, work))
-
-    def _scored(
-        self, batch: Batch, scorings: Sequence[Scoring], output: Float[Tensor, "batch read width"]
-    ) -> Float[Tensor, "batch score"]:
-        """Rows that have fewer scores than others are padded with zeros."""
-        prediction, scores, first = self.readout.predict(output, any(one.argmax for one in scorings)), [], 0
-        for (scoring, count), same in groupby(zip(scorings, (len(row.read) for row in batch.rows), strict=True)):  # type: ignore[arg-type]
-            rows = slice(first, first := first + len(list(same)))
-            scores.append(scoring(prediction.at(slice(count), rows)))
-        most = max(one.shape[1] for one in scores)
-        return torch.cat([torch.nn.functional.pad(one, (0, most - one.shape[1])) for one in scores])
 
     def score(
         self, rows: Sequence[Row], scorings: Sequence[Scoring], positions: int | None = None
     ) -> list[Float[np.ndarray, " score"]]:
-        """Each row's scores under its own scoring. They leave the device once a batch, which `positions` may limit."""
+        """Runs each row, and returns its scores. They are copied off the device once for each batch.
 
-        def size(length: int, start: int) -> int:
-            return min(self.batch_size(length, start), max(1, (positions or self.budget) // (length - start)))
+        Args:
+            rows: The sequences to run.
+            scorings: One scoring for each row.
+            positions: The most positions that one batch may run, if the caller needs a lower limit than the engine's.
+        """
 
-        def work(indices: Sequence[int], batch: Batch) -> list[tuple[int, np.ndarray]]:
-            scores = self._scored(batch, [scorings[index] for index in indices], self.forward(batch, {}))
-            return list(zip(indices, scores.cpu().numpy(), strict=True))
+        def batch_size(length: int, start: int) -> int:
+            size = self.batch_size(length, start)
+            if positions:
+                size = min(size, max(1, positions // (length - start)))
+            return size
 
-        return _in_order(self.batched(list(map(Scoring.row, scorings, rows, strict=True)), work, size))
+        def work(indices: Sequence[int], batch: Batch) -> dict[int, np.ndarray]:
+            output = self.forward(batch, {})
+            scores = score_batch(self.readout, output, batch.rows, [scorings[index] for index in indices])
+            return dict(zip(indices, scores.cpu().numpy(), strict=True))
 
-    def traces(
+        prepared = [scoring.prepare(row) for scoring, row in zip(scorings, rows, strict=True)]
+        return _in_order(self.batched(prepared, work, batch_size))
+
+    def backward_passes(
         self, rows: Sequence[Row], scorings: Sequence[Scoring], names: Sequence[str]
-    ) -> Iterator[tuple[int, Trace]]:
-        """Each row's index and trace, a batch at a time. One backward pass a score serves a batch; weights get none."""
+    ) -> Iterator[tuple[int, BackwardPass]]:
+        """Yields each row's index and its `BackwardPass`, as soon as its batch is done. The weights get no gradients.
 
-        def work(indices: Sequence[int], batch: Batch) -> list[tuple[int, Trace]]:
-            probes: dict[str, Tensor] = {}
+        Args:
+            rows: The sequences to run.
+            scorings: One scoring for each row.
+            names: The activations at which to take the scores' gradients.
+        """
 
-            def probe(name: str, activation: Tensor) -> Tensor:
-                # A view, so that the gradient leaves out other uses of the same tensor.
-                probes[name] = activation.view_as(activation).requires_grad_()
-                return probes[name]
+        def batch_size(length: int, start: int) -> int:
+            # The backward pass needs what every layer computed, and not only one layer's share.
+            graph_floats = self.n_layers * (length - start) * (32 * self.d_model + 3 * self.n_heads * length)
+            for_memory = self.fitting(graph_floats + self.working_floats(length, start))
+            return min(self.batch_size(length, start), for_memory)
 
-            with torch.enable_grad():
-                output = self.forward(batch, {name: partial(probe, name) for name in names})
-                scores = self._scored(batch, [scorings[index] for index in indices], output)
-                found = [
-                    torch.autograd.grad(
-                        total, list(probes.values()), retain_graph=count < scores.shape[1], materialize_grads=True
-                    )
-                    for count, total in enumerate(scores.sum(0), 1)
-                ]
-            stacked = {name: torch.stack(own, 1) for name, own in zip(probes, zip(*found, strict=True), strict=True)}
-            self.finite(torch.stack([values.sum(dtype=torch.float32).abs() for values in stacked.values()]))
-            kept = {name: values.detach() for name, values in probes.items()}
-            return [
-                (i, Trace(row.start, own, _of_row(kept, place, row.length), _of_row(stacked, place, row.length, 1)))
-                for place, (i, row, own) in enumerate(zip(indices, batch.rows, scores.detach(), strict=True))
-            ]
+        def work(indices: Sequence[int], batch: Batch) -> list[tuple[int, BackwardPass]]:
+            passes = self._backward_batch(batch, [scorings[index] for index in indices], names)
+            return list(zip(indices, passes, strict=True))
 
-        def size(length: int, start: int) -> int:
-            # The backward pass needs what every layer computed, and not only one layer's.
-            graph = self.n_layers * (length - start) * (32 * self.d_model + 3 * self.n_heads * length)
-            return min(self.batch_size(length, start), self.fitting(graph + self.working_floats(length, start)))
+        prepared = [scoring.prepare(row) for scoring, row in zip(scorings, rows, strict=True)]
+        for indexed_passes in self.batched(prepared, work, batch_size):
+            yield from indexed_passes
 
-        for done in self.batched(list(map(Scoring.row, scorings, rows, strict=True)), work, size):
-            yield from done
+    def _backward_batch(self, batch: Batch, scorings: Sequence[Scoring], names: Sequence[str]) -> list[BackwardPass]:
+        watched: dict[str, Tensor] = {}
+
+        def watch(name: str, activation: Tensor) -> Tensor:
+            # The gradient at a new view leaves out any other uses of the same tensor.
+            watched[name] = activation.view_as(activation).requires_grad_()
+            return watched[name]
+
+        with torch.enable_grad():
+            output = self.forward(batch, {name: partial(watch, name) for name in names})
+            scores = score_batch(self.readout, output, batch.rows, scorings)
+            gradients = _gradients(scores, watched)
+        # A sum is finite only if all of its terms are.
+        sums = [gradient.sum(dtype=torch.float32).abs() for gradient in gradients.values()]
+        self.finite(torch.stack(sums))
+
+        activations = {name: activation.detach() for name, activation in watched.items()}
+        passes = []
+        for member, (row, row_scores) in enumerate(zip(batch.rows, scores.detach(), strict=True)):
+            row_activations = _select_row(activations, member, row.length)
+            row_gradients = _select_row(gradients, member, row.length, position_axis=1)
+            passes.append(BackwardPass(row.start, row_scores, row_activations, row_gradients))
+        return passes
+
+    # Generation
 
     def generate(self, runs: Sequence[Run], steps: int) -> list[list[int]]:
-        """Greedy continuations of `steps` tokens, or as many as the context has room for.
+        """Continues each run by greedy decoding, and returns the new tokens.
 
-        Once every row of a batch has reached a stop token, each is filled up with its last token.
+        Decoding ends early once every row of a batch has produced a stop token. Each continuation is then filled up to
+        its length with its last token.
+
+        Args:
+            runs: The prefill of each prompt, which must have kept the activations `prefix_names`.
+            steps: How many tokens to add. A prompt gets fewer if the context has no room for them.
         """
-        alike = defaultdict(list)
+        indices_by_plan = defaultdict(list)
         for index, run in enumerate(runs):
-            room = min(steps, self.context - len(run.tokens) + 1)
-            whole = len(run.tokens) + room - 1 > self.longest_resumed
-            alike[room, whole and len(run.tokens)].append(index)
+            indices_by_plan[self._generation_plan(len(run.tokens), steps)].append(index)
 
-        def work(room: int, whole: int, indices: Sequence[int]) -> list[tuple[int, list[int]]]:
-            own, chosen = [runs[index] for index in indices], []
-            stops = torch.tensor(sorted(self.stop_tokens), device=self.device)
-            for tokens in islice(self._continued_whole(own) if whole else self._continued(own, room), room):
-                chosen.append(tokens)
-                # Asking makes a GPU wait, so it is not done at every step.
-                if len(chosen) % 4 == 0 and torch.isin(torch.cat(chosen, 1), stops).any(1).all():
+        def work(plan: _GenerationPlan, indices: Sequence[int]) -> dict[int, list[int]]:
+            continuations = self._generate_batch([runs[index] for index in indices], plan)
+            return dict(zip(indices, continuations, strict=True))
+
+        batches: list[dict[int, list[int]]] = []
+        for plan, indices in indices_by_plan.items():
+            batches.extend(in_batches(indices, len(indices), partial(work, plan)))
+        return _in_order(batches)
+
+    def _generation_plan(self, prompt_length: int, wanted_steps: int) -> _GenerationPlan:
+        # The last new token is never fed back in, so it needs no room in the context.
+        steps = min(wanted_steps, self.context - prompt_length + 1)
+        longest_input = prompt_length + steps - 1
+        if longest_input <= self.longest_resumed:
+            return _GenerationPlan(steps, prompt_length=None)
+        return _GenerationPlan(steps, prompt_length)
+
+    def _generate_batch(self, runs: Sequence[Run], plan: _GenerationPlan) -> list[list[int]]:
+        is_resumable = plan.prompt_length is None
+        decoder = self._decode_resumed(runs, plan.steps) if is_resumable else self._decode_unresumable(runs)
+        stop_ids = torch.tensor(sorted(self.stop_tokens), device=self.device)
+
+        columns = []
+        for tokens in islice(decoder, plan.steps):
+            columns.append(tokens)
+            if len(columns) % _STEPS_PER_STOP_CHECK == 0:
+                has_stopped = torch.isin(torch.cat(columns, 1), stop_ids).any(1)
+                if has_stopped.all():
                     break
-            return list(zip(indices, torch.cat(chosen + chosen[-1:] * (room - len(chosen)), 1).tolist(), strict=True))
+        filler = columns[-1:] * (plan.steps - len(columns))
+        return torch.cat(columns + filler, 1).tolist()
 
-        return _in_order(
-            done for key, indices in alike.items() for done in in_batches(indices, len(indices), partial(work, *key))
-        )
-
-    def _next_tokens(self, output: Float[Tensor, "batch 1 width"]) -> Int[Tensor, "batch 1"]:
+    def _greedy_tokens(self, output: Float[Tensor, "batch 1 width"]) -> NextTokens:
         return self.readout.predict(output, argmax=True).argmax
 
-    def _continued(self, runs: Sequence[Run], steps: int) -> Iterator[Int[Tensor, "batch 1"]]:
-        yield (tokens := self._next_tokens(torch.stack([run.prediction.output[-1:] for run in runs])))
-        batch = Batch.of(
-            [Row(torch.cat([run.tokens, run.tokens[:1]]), run, len(run.tokens)) for run in runs], self.device
-        )
-        assert batch.past is not None
-        past = Transcript(batch.past, steps)
+    def _decode_resumed(self, runs: Sequence[Run], steps: int) -> Iterator[NextTokens]:
+        """Yields the next token of each run, step after step, from a KV cache that starts as the runs' own."""
+        last_outputs = torch.stack([run.prediction.output[-1:] for run in runs])
+        tokens = self._greedy_tokens(last_outputs)
+        yield tokens
+
+        # Each row has one position after its prompt. The token there is a placeholder, which every step replaces.
+        rows = [Row(torch.cat([run.tokens, run.tokens[:1]]), run, start=len(run.tokens)) for run in runs]
+        template = Batch.of(rows, self.device)
+        assert template.kv_cache is not None
+        kv_cache = GrowingKVCache(template.kv_cache, steps)
         for step in range(steps):
-            output = self.forward(replace(batch, tokens=tokens, positions=batch.positions + step, past=past), {})
-            yield (tokens := self._next_tokens(output))
-            past.advance()
+            batch = replace(template, tokens=tokens, positions=template.positions + step, kv_cache=kv_cache)
+            tokens = self._greedy_tokens(self.forward(batch, {}))
+            yield tokens
+            kv_cache.advance()
 
-    def _continued_whole(self, runs: Sequence[Run]) -> Iterator[Int[Tensor, "batch 1"]]:
-        """For runs of one length that cannot be resumed: every step is a whole pass."""
-        tokens = torch.stack([run.tokens for run in runs])
+    def _decode_unresumable(self, runs: Sequence[Run]) -> Iterator[NextTokens]:
+        """Yields the next token of runs of one length, without end. Every step runs the whole sequence again."""
+        sequences = torch.stack([run.tokens for run in runs])
         while True:
-            last = np.array([tokens.shape[1] - 1])
-            rows = [Row(own, patches=run.patches, read=last) for own, run in zip(tokens, runs, strict=True)]
-            yield (new := self._next_tokens(self.forward(Batch.of(rows, self.device), {})))
-            tokens = torch.cat([tokens, new.cpu()], 1)
+            last = np.array([sequences.shape[1] - 1])
+            rows = [Row(tokens, patches=run.patches, read=last) for tokens, run in zip(sequences, runs, strict=True)]
+            output = self.forward(Batch.of(rows, self.device), {})
+            new_tokens = self._greedy_tokens(output)
+            yield new_tokens
+            sequences = torch.cat([sequences, new_tokens.cpu()], 1)
 
 
-def _of_row(kept: dict[str, Tensor], row: int, length: int, leading: int = 0) -> dict[str, Tensor]:
-    """One row of each activation, without its padding. `leading` axes stand between the batch's and its own."""
-    return {
-        name: x[row, ..., :length, :length] if spans_keys(name) else x[row].narrow(leading, 0, length)
-        for name, x in kept.items()
-    }
+def _completed_run(row: Row, activations: dict[str, Tensor], prediction: Prediction) -> Run:
+    """Builds a row's `Run` from what was computed, taking the positions before its start from its base."""
+    if row.base is not None and row.start > 0:
+        activations = {
+            name: torch.cat([row.base.activations[name][: row.start], computed])
+            for name, computed in activations.items()
+        }
+        prediction = prediction.after(row.base.prediction.at(slice(row.start)))
+    return Run(row.tokens, activations, prediction, row.patches)
 
 
-def _in_order[Done](batches: Iterable[Sequence[tuple[int, Done]]]) -> list[Done]:
-    found = dict(item for batch in batches for item in batch)
-    return [found[index] for index in range(len(found))]
+def _gradients(
+    scores: Float[Tensor, "batch score"], activations: dict[str, Tensor]
+) -> dict[str, Float[Tensor, "batch score *activation"]]:
+    """Returns each score's gradient at each activation.
+
+    Rows do not affect each other, so one backward pass from a score's sum over the batch serves them all.
+    """
+    gradients: dict[str, list[Tensor]] = {name: [] for name in activations}
+    totals = scores.sum(0)
+    for index, total in enumerate(totals):
+        more_follow = index + 1 < len(totals)
+        found = torch.autograd.grad(total, list(activations.values()), retain_graph=more_follow, materialize_grads=True)
+        for name, gradient in zip(activations, found, strict=True):
+            gradients[name].append(gradient)
+    return {name: torch.stack(by_score, 1) for name, by_score in gradients.items()}
+
+
+def _select_row(batched: dict[str, Tensor], row: int, length: int, position_axis: int = 0) -> dict[str, Tensor]:
+    """Returns one row of each activation, without its padding. `position_axis` does not count the batch's axis."""
+    selected = {}
+    for name, values in batched.items():
+        if spans_keys(name):
+            selected[name] = values[row, ..., :length, :length]
+        else:
+            selected[name] = values[row].narrow(position_axis, 0, length)
+    return selected
+
+
+def _in_order[Result](batches: Iterable[dict[int, Result]]) -> list[Result]:
+    """Merges the batches' results, which are keyed by each row's index, into a list in the order of the rows."""
+    results: dict[int, Result] = {}
+    for batch in batches:
+        results.update(batch)
+    return [results[index] for index in range(len(results))]

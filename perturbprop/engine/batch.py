@@ -1,7 +1,7 @@
-"""Rows of work, and how rows of different pairs, lengths and starts share a batch."""
+"""Describes one sequence to run (`Row`), and lays out several of them for one forward pass (`Batch`)."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -9,193 +9,162 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from perturbprop.engine.activations import Hooks, Run, chained
-
-Heads = Float[Tensor, "batch pos head d_head"]
+from perturbprop.engine.kv_cache import KVCache, SharedPrefix
+from perturbprop.graph.sites import layer_of_stage
 
 
 class Intervention(Protocol):
-    """A change to one row's pass, such as a `Patch`."""
+    """A change to one row's forward pass, such as a `Patch`."""
 
     @property
     def first(self) -> int:
-        """The first position that must be run for it to act."""
+        """The first position that must be run for the change to act."""
 
     @property
     def stage(self) -> int:
-        """The first stage that must be run for it to act: see `Node.stage`."""
+        """The first stage that must be run for the change to act. `graph.sites` defines the stages."""
 
     @staticmethod
     def hooks(placed: Sequence[tuple[int, Any]], batch: Batch) -> Hooks:
-        """Hooks that apply each intervention of this kind to its row of the batch."""
+        """Returns the hooks that apply all of a batch's interventions of this class.
+
+        Args:
+            placed: Each intervention, after the index of its row in the batch.
+            batch: The batch that is about to run.
+        """
 
 
 class Row(NamedTuple):
-    """One sequence to run. With a `base`, only what can differ from that run is computed."""
+    """One sequence to run, as a row of a batch. With a `base`, only what can differ from that run is computed.
+
+    Attributes:
+        tokens: The whole sequence, on the CPU.
+        base: An earlier run that this one resumes.
+        start: The first position to run. The earlier ones come from the base, as a KV cache.
+        stage: The first stage to run, whose input comes from the base. With None, the pass begins at the tokens.
+        patches: The changes to make during the pass.
+        read: The positions whose output is wanted, in increasing order and none before `start`. None reads all that
+            are run.
+    """
 
     tokens: Int[Tensor, " pos"]
     base: Run | None = None
-    start: int = 0  # the positions before this one are the base's
-    stage: int | None = None  # everything before this stage is the base's too; None runs from the tokens
+    start: int = 0
+    stage: int | None = None
     patches: Sequence[Intervention] = ()
-    read: Int[np.ndarray, " read"] | None = None  # the increasing positions whose output is wanted, from `start` on
+    read: Int[np.ndarray, " read"] | None = None
 
     @property
     def length(self) -> int:
+        """How many positions are run."""
         return len(self.tokens) - self.start
 
+    @property
+    def read_positions(self) -> Int[np.ndarray, " read"]:
+        return np.arange(self.start, len(self.tokens)) if self.read is None else self.read
 
-class Group(NamedTuple):
-    """Neighbouring rows that resume one run at one position."""
+    @property
+    def n_read(self) -> int:
+        return self.length if self.read is None else len(self.read)
 
-    rows: slice
-    base: Run
-    start: int
-
-
-class Past:
-    """The keys and values of the positions before each row's start, padded on the left to one width."""
-
-    def __init__(self, groups: Sequence[Group], starts: Int[np.ndarray, " batch"], device: torch.device) -> None:
-        self.groups, self.width = groups, int(starts.max())
-        real = np.arange(self.width) >= self.width - starts[:, None]
-        self.real: Bool[Tensor, "batch width"] | None = None if real.all() else torch.from_numpy(real).to(device)
-
-    def _buffer(self, name: str, layer: int, like: Heads, room: int) -> Heads:
-        """The rows' past, with room for more positions after it."""
-        batch, _, heads, d_head = like.shape
-        buffer = like.new_empty(batch, heads, self.width + room, d_head).transpose(1, 2)
-        if self.real is not None:
-            buffer[:, : self.width] = 0
-        for rows, base, start in self.groups:
-            if start and rows.start < batch:
-                buffer[rows, self.width - start : self.width] = base[name, layer][:start]
-        return buffer
-
-    def extended(self, name: str, layer: int, new: Heads) -> Heads:
-        """One layer's `keys` or `values`, past and new, for as many of the first rows as `new` has."""
-        buffer = self._buffer(name, layer, new, new.shape[1])
-        buffer[:, self.width :] = new
-        return buffer
-
-
-class Transcript(Past):
-    """A past that keeps what it is extended by, as generation needs."""
-
-    def __init__(self, past: Past, steps: int) -> None:
-        self.groups, self.width, self.real = past.groups, past.width, past.real
-        self.steps, self.buffers = steps, dict[tuple[str, int], Heads]()
-
-    def extended(self, name: str, layer: int, new: Heads) -> Heads:
-        if (name, layer) not in self.buffers:
-            self.buffers[name, layer] = self._buffer(name, layer, new, self.steps)
-        buffer = self.buffers[name, layer][:, : self.width + 1]
-        buffer[:, -1:] = new
-        return buffer
-
-    def advance(self) -> None:
-        self.width += 1
-        if self.real is not None:
-            self.real = torch.nn.functional.pad(self.real, (0, 1), value=True)
+    @property
+    def first_layer(self) -> int:
+        """The first block of which any part is run."""
+        return 0 if self.stage is None else layer_of_stage(self.stage)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Each row's tokens from its start on. Padding is on the right, where causal attention never reads it."""
+    """The input of one forward pass: rows that may differ in their base, start and length.
+
+    Attributes:
+        rows: The rows, in order of stage.
+        tokens: Each row's tokens from its start on. A short row repeats its last token on the right, where causal
+            attention never reads it.
+        positions: Each token's position in its whole sequence. If all rows agree, there is only one row of them.
+        prefixes: Which rows resume which run, and where.
+        kv_cache: The keys and values of the positions before the rows' starts, or None if all rows start at 0.
+    """
 
     rows: Sequence[Row]
     tokens: Int[Tensor, "batch pos"]
     positions: Int[Tensor, "#batch pos"]
-    groups: Sequence[Group]
-    past: Past | None
+    prefixes: Sequence[SharedPrefix]
+    kv_cache: KVCache | None
 
     @classmethod
     def of(cls, rows: Sequence[Row], device: torch.device) -> Batch:
-        starts, ends = np.array([(row.start, len(row.tokens)) for row in rows]).T
-        positions = np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
-        tokens = np.stack([row.tokens.numpy()[own] for row, own in zip(rows, positions, strict=True)])
-        groups, first = [], 0
-        for (base, start), same in groupby(rows, lambda row: (row.base, row.start)):
-            count = len(list(same))
-            groups += [] if base is None else [Group(slice(first, first + count), base, start)]
-            first += count
-        positions = positions[:1] if (positions == positions[0]).all() else positions
-        past = Past(groups, starts, device) if starts.any() else None
-        return cls(rows, torch.from_numpy(tokens).to(device), torch.from_numpy(positions).to(device), groups, past)
+        """Pads the rows to one length, and puts their tokens on the device."""
+        starts = np.array([row.start for row in rows])
+        ends = np.array([len(row.tokens) for row in rows])
+        offsets = np.arange((ends - starts).max())
+        positions = np.minimum(starts[:, None] + offsets, ends[:, None] - 1)
+        tokens = np.stack([row.tokens.numpy()[chosen] for row, chosen in zip(rows, positions, strict=True)])
+        if (positions == positions[0]).all():
+            positions = positions[:1]
+
+        prefixes = _shared_prefixes(rows)
+        return cls(
+            rows=rows,
+            tokens=torch.from_numpy(tokens).to(device),
+            positions=torch.from_numpy(positions).to(device),
+            prefixes=prefixes,
+            kv_cache=KVCache(prefixes, starts, device) if starts.any() else None,
+        )
 
     @cached_property
-    def read(self) -> Int[Tensor, "batch read"] | None:
-        """Where each row's wanted outputs lie, padded with the last. None if that is everywhere."""
+    def _read_columns(self) -> Int[Tensor, "batch read"] | None:
+        """The columns of `tokens` that each row reads, padded with its last. None if all rows read every column."""
         width = self.tokens.shape[1]
-        wanted = [np.arange(width) if row.read is None else row.read - row.start for row in self.rows]
-        count = max(map(len, wanted))
-        places = np.stack([own[np.minimum(np.arange(count), len(own) - 1)] for own in wanted])
-        return None if count == width and (places == np.arange(width)).all() else torch.from_numpy(places)
+        every_column = np.arange(width)
+        wanted = [every_column if row.read is None else row.read - row.start for row in self.rows]
+        slots = np.arange(max(len(columns) for columns in wanted))
+        padded = np.stack([columns.take(slots, mode="clip") for columns in wanted])
+        if len(slots) == width and (padded == every_column).all():
+            return None
+        return torch.from_numpy(padded)
 
     def at_read(self, values: Float[Tensor, "batch pos *width"]) -> Float[Tensor, "batch read *width"]:
-        return values if self.read is None else values[torch.arange(len(values))[:, None], self.read]
+        """Returns the values at the positions that each row reads."""
+        if self._read_columns is None:
+            return values
+        rows = torch.arange(len(values))[:, None]
+        return values[rows, self._read_columns]
 
-    def resumed(self, activation: str, layer: int, rows: slice) -> Float[Tensor, "rows pos *width"]:
-        """The bases' values of an activation at these rows' positions."""
-        example = self.groups[0].base[activation, layer]
+    def base_activation(self, activation: str, layer: int, rows: slice) -> Float[Tensor, "rows pos *width"]:
+        """Returns an activation of some rows as their bases kept it, from each row's start on and padded with zeros."""
+        example = self.prefixes[0].base[activation, layer]
         values = example.new_zeros(rows.stop - rows.start, self.tokens.shape[1], *example.shape[1:])
-        for own, base, start in self.groups:
-            first, stop = max(own.start, rows.start) - rows.start, min(own.stop, rows.stop) - rows.start
+        for prefix in self.prefixes:
+            # These bound the rows that are both asked for and share this prefix, counted from the first asked for.
+            first = max(prefix.rows.start, rows.start) - rows.start
+            stop = min(prefix.rows.stop, rows.stop) - rows.start
             if first < stop:
-                later = base[activation, layer][start:]
-                values[first:stop, : len(later)] = later
+                after_prefix = prefix.base[activation, layer][prefix.length :]
+                values[first:stop, : len(after_prefix)] = after_prefix
         return values
 
     def patch_hooks(self) -> Hooks:
-        by_kind = defaultdict(list)
+        """Returns the hooks that apply every row's patches."""
+        by_class = defaultdict(list)
         for index, row in enumerate(self.rows):
             for patch in row.patches:
-                by_kind[type(patch)].append((index, patch))
-        return chained(*(kind.hooks(placed, self) for kind, placed in by_kind.items()))
+                by_class[type(patch)].append((index, patch))
+        hooks = [patch_class.hooks(placed, self) for patch_class, placed in by_class.items()]
+        return chained(*hooks)
 
 
-def planned(
-    rows: Sequence[Row], size: Callable[[int, int], int], slack: int, context: int, staggered: bool
-) -> Iterator[list[int]]:
-    """The rows' indices in batches, each in order of stage.
-
-    Args:
-        rows: What is to be run.
-        size: From a sequence's length and start to the most rows that a batch may have.
-        slack: How many positions of needless work cost as much as one more batch does. None are padded at 0.
-        context: The most positions that a batch may span, padding on both sides included.
-        staggered: Whether the engine lets rows join a batch at different stages.
-    """
-    for bucket in _buckets(rows, slack, context):
-        length, start = rows[bucket[0]].length, max(rows[index].start for index in bucket)
-        bucket.sort(key=lambda index: (-1 if rows[index].stage is None else rows[index].stage, index))
-        # Rows that run from their tokens cannot join others later. Nor, without staggering, can any.
-        parts: list[list[int]] = []
-        for layer, same in groupby(bucket, lambda index: None if (stage := rows[index].stage) is None else stage // 2):
-            joins = parts and layer is not None and rows[parts[-1][0]].stage is not None
-            if joins and (staggered or len(parts[-1]) * length < slack):
-                parts[-1] += same
-            else:
-                parts.append(list(same))
-        for part in parts:
-            count = -(-len(part) // size(start + length, start))
-            yield from (indices.tolist() for indices in np.array_split(part, count))
-
-
-def _buckets(rows: Sequence[Row], slack: int, context: int) -> list[list[int]]:
-    """Indices of rows that are near enough in length to be padded to the longest, which comes first."""
-    buckets: list[list[int]] = []
-    longest = padding = widest = 0
-    order = sorted(range(len(rows)), key=lambda index: (-rows[index].length, rows[index].start))
-    for (length, start), same in groupby(order, lambda index: (rows[index].length, rows[index].start)):
-        indices = list(same)
-        padding, widest = padding + len(indices) * (longest - length), max(widest, start)
-        if buckets and padding <= slack and widest + longest <= context:
-            buckets[-1] += indices
-        else:
-            buckets.append(indices)
-            longest, padding, widest = length, 0, start
-    return buckets
+def _shared_prefixes(rows: Sequence[Row]) -> list[SharedPrefix]:
+    """Groups the neighbouring rows that resume the same run at the same position."""
+    prefixes = []
+    first = 0
+    for (base, start), alike in groupby(rows, lambda row: (row.base, row.start)):
+        stop = first + len(list(alike))
+        if base is not None:
+            prefixes.append(SharedPrefix(slice(first, stop), base, length=start))
+        first = stop
+    return prefixes

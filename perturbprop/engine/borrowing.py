@@ -1,24 +1,24 @@
-"""Borrowing a user's model: by one thread at a time, and giving it back as it was, even after Ctrl-C."""
+"""Lends a user's model to one thread at a time, and gives it back as it was, even after Ctrl-C."""
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+lazy from transformer_lens.model_bridge import TransformerBridge
 
 _LOCKS: WeakKeyDictionary[torch.nn.Module, threading.RLock] = WeakKeyDictionary()
 _NEW_LOCK = threading.Lock()
 
 
-def lock_of(bridge: Any) -> threading.RLock:
-    """The lock that a thread holds while it runs or examines a model. All `Model`s of one bridge share it."""
+def lock_of(bridge: TransformerBridge) -> threading.RLock:
+    """Returns the lock that a thread holds while it runs or examines a model. All `Model`s of one bridge share it."""
     with _NEW_LOCK:
         return _LOCKS.setdefault(bridge.original_model, threading.RLock())
 
 
-def then_undo[Result](work: Callable[[], Result], undo: Callable[[], None]) -> Result:
-    """Call `work`, and then `undo`, wherever an interrupt falls. `undo` must be safe to repeat.
+def then_undo[Value](work: Callable[[], Value], undo: Callable[[], None]) -> Value:
+    """Calls `work`, and then `undo`, wherever an interrupt falls. `undo` must be safe to repeat.
 
     A `with` block is not enough. Ctrl-C can arrive between any two instructions, and so also inside the clean-up or
     just before it starts. The outer `finally` is for that case.
@@ -39,7 +39,10 @@ class AttachedHooks:
         self.known = {module: {*module._forward_hooks, *module._forward_pre_hooks} for module in modules}
 
     def remove_newer(self) -> None:
-        """This needs no handles, as an interrupt can come after a hook is attached and before its handle is stored."""
+        """Removes the hooks that were attached since.
+
+        It uses no handles, as an interrupt can come after a hook is attached and before its handle is stored.
+        """
         for module, known in self.known.items():
             for hooks in (module._forward_hooks, module._forward_pre_hooks):
                 for key in hooks.keys() - known:

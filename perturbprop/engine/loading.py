@@ -1,11 +1,11 @@
-"""Loading a model by name or folder, with one-line errors."""
+"""`load_model`: loads a model by its name or folder, and explains a failure in one line."""
 
 import copy
 import os
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 lazy from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
@@ -16,7 +16,7 @@ lazy from transformer_lens.model_bridge.sources.transformers.source import (
     determine_architecture_from_hf_config,
 )
 lazy from transformer_lens.tools.model_registry.registry_io import resolve_model_alias
-lazy from transformers import AutoConfig
+lazy from transformers import AutoConfig, PretrainedConfig
 
 from perturbprop.engine.model import (
     ENGINES,
@@ -46,7 +46,7 @@ def load_model(
     memory_gb: float | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
-    """Load a decoder-only language model.
+    """Loads a decoder-only language model.
 
     Args:
         source: A Hub name, a folder or a `TransformerBridge`. Or a `Model`, whose copy keeps the settings that are not
@@ -90,15 +90,16 @@ def load_model(
     return model
 
 
-def read_config(name: str, revision: str | None = None, trust_remote_code: bool = False) -> tuple[str, Any]:
-    """The full name and Hugging Face config of a decoder-only model, without fetching its weights.
+def read_config(
+    name: str, revision: str | None = None, trust_remote_code: bool = False
+) -> tuple[str, PretrainedConfig | None]:
+    """Returns the full name and Hugging Face config of a decoder-only model, without fetching its weights.
 
     TransformerLens's native models, such as gelu-2l, have no such config, and get None.
     """
     if os.path.isdir(name) and revision is not None:
         raise InputError(f"{name} is a folder, which has no revision {revision!r}: drop it, or give a Hub name.")
-    # A folder's path is made absolute, or TransformerLens would take `pythia-70m` for the Hub's model.
-    full_name = os.path.abspath(name) if os.path.isdir(name) else resolve_model_alias(name) or name
+    full_name = _full_name(name)
     if full_name in TL_LEGACY_MODEL_NAMES:
         return full_name, None
     try:
@@ -109,7 +110,20 @@ def read_config(name: str, revision: str | None = None, trust_remote_code: bool 
     return full_name, config
 
 
-def _boot(name: str, device: Any, dtype: Any, revision: str | None, trust_remote_code: bool) -> Any:
+def _full_name(name: str) -> str:
+    if os.path.isdir(name):
+        # With a relative path, TransformerLens would take the folder `pythia-70m` for the Hub's model.
+        return os.path.abspath(name)
+    return resolve_model_alias(name) or name
+
+
+def _boot(
+    name: str,
+    device: str | torch.device | None,
+    dtype: Dtype | torch.dtype | None,
+    revision: str | None,
+    trust_remote_code: bool,
+) -> TransformerBridge:
     dtype_name = str(dtype or "float32").removeprefix("torch.")
     check_choice("dtype", dtype_name, DTYPES)
     if device is not None:
@@ -138,8 +152,8 @@ def _boot(name: str, device: Any, dtype: Any, revision: str | None, trust_remote
         raise _explained(name, error) from error
 
 
-def _check_torchvision(config: Any, name: str) -> None:
-    """Refuse a multimodal model without torchvision, since TransformerLens would then run `pip install` itself."""
+def _check_torchvision(config: PretrainedConfig, name: str) -> None:
+    """Refuses a multimodal model without torchvision, since TransformerLens would then run `pip install` itself."""
     architecture = determine_architecture_from_hf_config(config)
     bridge_config = build_bridge_config_from_hf(copy.deepcopy(config), architecture, name, torch.float32)
     if ArchitectureAdapterFactory.select_architecture_adapter(bridge_config).cfg.is_multimodal:
@@ -153,6 +167,7 @@ def _check_torchvision(config: Any, name: str) -> None:
 
 
 def _explained(name: str, error: Exception) -> InputError:
+    """Returns a library's error as one line that gives the remedy."""
     text = " ".join(str(error).split())
     if "trust_remote_code" in text:
         return InputError(f"{name} needs to run its own code: read that code, then set trust_remote_code.")

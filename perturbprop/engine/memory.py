@@ -1,4 +1,4 @@
-"""Batch sizes that follow a memory budget, and shrink when memory runs out all the same."""
+"""Manages memory: the default budget, the process's heap, and batches that shrink when memory runs out."""
 
 import ctypes
 import platform
@@ -10,61 +10,85 @@ import torch
 
 from perturbprop.errors import InputError
 
-KEPT_BYTES = 1 << 30
+MIB = 2**20
+GIB = 2**30
+FLOAT32_BYTES = 4
+
+# On the CPU, a larger budget than this makes nothing faster.
+_LARGEST_CPU_BUDGET = 3 * GIB // 2
+# How much freed memory the process may hold on to for reuse.
+_RETAINED_BYTES = GIB
+# The numbers of two parameters of `mallopt`, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+# The CPU and MPS allocators and oneDNN raise a plain RuntimeError, which only its message gives away.
+_OUT_OF_MEMORY_PHRASES = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
 
 
 def default_budget(device: torch.device) -> int:
-    """Bytes for activations: half of what is free, and on the CPU at most 1.5 GiB, as more gains nothing."""
+    """Returns how many bytes the activations may take: half of what is free, and on the CPU at most 1.5 GiB."""
     if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
         # The driver counts as used the blocks that PyTorch has freed and keeps for its next tensors.
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + cached) // 2
-    return min(psutil.virtual_memory().available // 2, 3 << 29)
+        return (free + cached) // 2
+    return min(psutil.virtual_memory().available // 2, _LARGEST_CPU_BUDGET)
 
 
 class Heap:
-    """Has glibc keep freed memory for reuse, from now on. Other C libraries are left alone.
+    """Makes glibc keep freed memory for reuse, for the rest of the process. Other C libraries are left alone.
 
-    By default it hands each layer's activations back to the system, and faulting them in again takes up to a
+    By default glibc hands each layer's activations back to the system, and faulting them in again takes up to a
     quarter of a sweep's time.
     """
 
     def __init__(self) -> None:
-        self.libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-        self.least = _resident()
-        if self.libc:
-            trim_threshold, mmap_threshold = -1, -3
-            self.libc.mallopt(mmap_threshold, 32 << 20)
-            self.libc.mallopt(trim_threshold, KEPT_BYTES)
+        libc_name, _ = platform.libc_ver()
+        self.libc = ctypes.CDLL(None) if libc_name == "glibc" else None
+        self.lowest_resident = _resident_bytes()
+        if self.libc is not None:
+            self.libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+            self.libc.mallopt(_M_TRIM_THRESHOLD, _RETAINED_BYTES)
 
     def release(self) -> None:
-        """Hand free memory back once the process has grown by `KEPT_BYTES`. On its own, glibc frees only the top."""
-        if self.libc and _resident() > self.least + KEPT_BYTES:
+        """Hands free memory back to the system, if the process has grown by more than it may retain.
+
+        On its own, glibc hands back only what lies at the top of the heap.
+        """
+        if self.libc is not None and _resident_bytes() > self.lowest_resident + _RETAINED_BYTES:
             self.libc.malloc_trim(0)
-            self.least = _resident()
-        self.least = min(self.least, _resident())
+            self.lowest_resident = _resident_bytes()
+        self.lowest_resident = min(self.lowest_resident, _resident_bytes())
 
 
-process_heap = cache(Heap)
+@cache
+def process_heap() -> Heap:
+    """Returns the process's one `Heap`, which the first call sets up."""
+    return Heap()
 
 
-def _resident() -> int:
+def _resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    # The CPU and MPS allocators and oneDNN raise a plain RuntimeError.
-    signs = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(s in str(error) for s in signs)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return any(phrase in str(error) for phrase in _OUT_OF_MEMORY_PHRASES)
 
 
-def in_batches[Item, Done](items: Sequence[Item], size: int, work: Callable[[Sequence[Item]], Done]) -> Iterator[Done]:
-    """`work` on successive batches. One that runs out of memory is tried again at half the size."""
+def in_batches[Item, Result](
+    items: Sequence[Item], size: int, work: Callable[[Sequence[Item]], Result]
+) -> Iterator[Result]:
+    """Yields the result of `work` on successive batches of at most `size` items.
+
+    If a batch runs out of memory, it is tried again at half its size, and the later batches keep that size.
+    """
     start = 0
     while start < len(items):
         batch = items[start : start + size]
         try:
-            done = work(batch)
+            result = work(batch)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -75,4 +99,4 @@ def in_batches[Item, Done](items: Sequence[Item], size: int, work: Callable[[Seq
             size = len(batch) // 2
         else:
             start += len(batch)
-            yield done
+            yield result

@@ -1,4 +1,4 @@
-"""A TransformerLens bridge, and the choice of engine to run it."""
+"""`Model`: a TransformerLens bridge, and the choice of an engine to run it."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
-lazy from transformers.models.auto import modeling_auto as auto
+lazy from transformers import PretrainedConfig
+lazy from transformers.models.auto import modeling_auto
 
 from perturbprop.engine.architecture import all_modules, all_weights, has_user_hooks, hf_config, input_device
 from perturbprop.engine.base import Engine
@@ -22,17 +23,27 @@ from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.inputs.vocabulary import Tokenization, Vocabulary
 
-if TYPE_CHECKING:  # and no lazy import, which the dataclass below would carry out at once
+# A lazy import would not do, since the dataclass below would carry it out at once.
+if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
 
 EngineName = Literal["auto", "hooks", "fused"]
 Precision = Literal["auto", "float32", "bfloat16"]
-ENGINES, PRECISIONS = get_args(EngineName), get_args(Precision)
+ENGINES = get_args(EngineName)
+PRECISIONS = get_args(Precision)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """A decoder-only language model. `bridge` is its `TransformerBridge`; make one with `load_model`."""
+    """A decoder-only language model, as `load_model` returns it.
+
+    Attributes:
+        bridge: The `TransformerBridge` that holds the weights and the tokenizer.
+        name: What results call the model.
+        engine: Which engine runs it, as in `load_model`.
+        precision: Whether sweeps may use bfloat16, as in `load_model`.
+        memory_gb: The budget for activations, or None for a share of what is free.
+    """
 
     bridge: "TransformerBridge"
     name: str
@@ -57,6 +68,11 @@ class Model:
         return self.bridge.cfg.n_heads
 
     @property
+    def dtype(self) -> str:
+        """The name of the weights' dtype, such as `float32`."""
+        return str(self.bridge.embed.original_component.weight.dtype).removeprefix("torch.")
+
+    @property
     def vocabulary(self) -> Vocabulary:
         return Tokenization.of(self).vocabulary
 
@@ -64,7 +80,7 @@ class Model:
         return f"<Model {self.name}: {self.n_layers} layers of {self.n_heads} heads, engine {self.engine}>"
 
     def check(self, pairs: Any, single: bool = False) -> None:
-        """Refuse anything but pairs, or with `single` one pair, that this model can read."""
+        """Refuses anything but pairs that this model can read, or with `single` anything but one such pair."""
         if single and not isinstance(pairs, Pair):
             raise InputError(f"Expected one pair, not {type(pairs).__name__}: pass pairs[0], for example.")
         if not single and not isinstance(pairs, Pairs):
@@ -76,32 +92,37 @@ class Model:
             raise InputError(
                 f"These pairs were made with another tokenizer than {self.name}'s: use pairs.retokenize(model)."
             )
-        items = [pairs] if single else pairs
-        if not items:
+        if single:
+            pairs = [pairs]
+        if not pairs:
             raise InputError("There are no pairs: give at least one.")
-        longest = max(max(len(pair.clean_tokens), len(pair.perturbed_tokens)) for pair in items)
-        if longest > (context := Tokenization.of(self).context):
+        longest = max(pair.longest for pair in pairs)
+        context = Tokenization.of(self).context
+        if longest > context:
             raise InputError(f"A pair has {longest} tokens and {self.name} reads {context}: lower max_tokens.")
 
     def weight_hash(self) -> str:
-        """A digest of every weight, which names a checkpoint wherever it came from."""
+        """Returns a digest of every weight, which names a checkpoint wherever it came from."""
         digest = hashlib.sha256()
         for weight in all_weights(self.bridge):
             digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
 
     def weight_sketch(self) -> tuple[float, ...]:
-        """A random projection of each weight: twenty times as fast as the hash, and as sure to show a real edit."""
-        sides = [(len(w), w.numel() // len(w)) for w in self.bridge.original_model.parameters() if w.ndim]
-        probe, sums = torch.randn(max(map(max, sides)), generator=torch.Generator().manual_seed(0)), []
-        for weight in map(torch.atleast_2d, all_weights(self.bridge)):
-            weight = weight.flatten(1)
-            own = probe.to(weight)
-            sums.append(float(own[: weight.shape[0]] @ (weight @ own[: weight.shape[1]])))
-        return tuple(sums)
+        """Returns a random projection of each weight, which shows an edit twenty times as fast as the hash does."""
+        weights = [weight for weight in self.bridge.original_model.parameters() if weight.ndim]
+        longest_side = max(max(len(weight), weight.numel() // len(weight)) for weight in weights)
+        random_vector = torch.randn(longest_side, generator=torch.Generator().manual_seed(0))
+        projections = []
+        for weight in all_weights(self.bridge):
+            matrix = torch.atleast_2d(weight).flatten(1)
+            n_rows, n_columns = matrix.shape
+            vector = random_vector.to(matrix)
+            projections.append(float(vector[:n_rows] @ (matrix @ vector[:n_columns])))
+        return tuple(projections)
 
     def describe(self, engine: Engine) -> dict[str, Any]:
-        """What a result records about how it was computed."""
+        """Returns what a result records about how it was computed."""
         return {
             "model": self.name,
             "engine": engine.name,
@@ -112,7 +133,7 @@ class Model:
 
     @contextmanager
     def session(self) -> Iterator[Engine]:
-        """An engine over the weights and hooks as they are now. The model's modes are restored afterwards.
+        """Yields an engine over the weights and hooks as they are now. The model's modes are restored afterwards.
 
         Sessions of one model take turns: another thread's waits until this one ends.
         """
@@ -132,17 +153,29 @@ class Model:
                 heap.release()
 
     def _engine(self) -> Engine:
-        device = input_device(self.bridge)
-        budget = default_budget(device) if self.memory_gb is None else int(self.memory_gb * 2**30)
-        arguments = self.bridge, Tokenization.of(self).context, budget
-        probe = None if has_user_hooks(self.bridge) else Probe(*arguments)
+        """Returns the fastest engine that is allowed, and that is known to give the bridge's own logits."""
+        context = Tokenization.of(self).context
+        budget = self._budget_bytes()
+        if has_user_hooks(self.bridge):
+            self._refuse_if_fused_is_required("it has hooks attached")
+            return HooksEngine(self.bridge, context, budget, Shortcuts(), user_hooks=True)
+
+        probe = Probe(self.bridge, context, budget)
         if self.engine != "hooks":
-            obstacle = "it has hooks attached" if probe is None else probe.fused_obstacle
+            obstacle = probe.fused_obstacle
             if obstacle is None:
-                return FusedEngine(*arguments)
-            if self.engine == "fused":
-                raise InputError(f"The fused engine cannot run {self.name}, as {obstacle}: use engine='auto'.")
-        return HooksEngine(*arguments, Shortcuts() if probe is None else probe.shortcuts, user_hooks=probe is None)
+                return FusedEngine(self.bridge, context, budget)
+            self._refuse_if_fused_is_required(obstacle)
+        return HooksEngine(self.bridge, context, budget, probe.shortcuts, user_hooks=False)
+
+    def _budget_bytes(self) -> int:
+        if self.memory_gb is None:
+            return default_budget(input_device(self.bridge))
+        return int(self.memory_gb * 2**30)
+
+    def _refuse_if_fused_is_required(self, obstacle: str) -> None:
+        if self.engine == "fused":
+            raise InputError(f"The fused engine cannot run {self.name}, as {obstacle}: use engine='auto'.")
 
 
 type ModelLike = Model | TransformerBridge
@@ -153,18 +186,18 @@ def _set_training(modules: Iterable[torch.nn.Module], training: bool) -> None:
         module.training = training
 
 
-def check_decoder(config: Any, name: str) -> None:
-    """Refuse what is not a decoder-only language model, or is one that TransformerLens runs wrongly."""
+def check_decoder(config: PretrainedConfig, name: str) -> None:
+    """Refuses what is not a decoder-only language model, or is one that TransformerLens runs wrongly."""
     kind = config.model_type
-    masked = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    if masked or getattr(config, "is_encoder_decoder", False):
+    is_masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if is_masked or getattr(config, "is_encoder_decoder", False):
         raise InputError(f"{name} is an encoder model ({kind}): use a decoder-only one, such as gpt2.")
     if not getattr(config, "scale_attn_weights", True):
         raise InputError(f"TransformerLens ignores scale_attn_weights=False, so {name} would give wrong results.")
 
 
 def as_model(model: ModelLike) -> Model:
-    """A `Model` as it is, or one around a user's `TransformerBridge`."""
+    """Returns a `Model` as it is, or one around a user's `TransformerBridge`."""
     if isinstance(model, Model):
         return model
     Tokenization.of(model)  # refuses anything else

@@ -1,10 +1,12 @@
-"""Checking on a few tokens that a faster way to run a model gives the bridge's own logits."""
+"""Checks on a few tokens that a faster way to run a model gives the bridge's own logits."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+lazy from transformer_lens.model_bridge import TransformerBridge
 
 from perturbprop.engine.architecture import all_modules, hf_config, is_spread, placements
 from perturbprop.engine.base import Engine, NotFinite
@@ -14,34 +16,56 @@ from perturbprop.engine.fused.weights import unsupported_structure
 from perturbprop.engine.hooks.engine import HooksEngine, Shortcuts
 from perturbprop.engine.memory import is_out_of_memory
 from perturbprop.errors import InputError
+from perturbprop.graph.sites import stage_at_input
+
+# The error that is allowed, as a share of the largest logit. Rounding grows with the logits, which reach 1,000 in
+# Pythia.
+_FLOAT32_TOLERANCE = 2e-4
+_HALF_PRECISION_TOLERANCE = 5e-2
 
 
 class Verdicts:
-    """What holds for one structure of a model. It does not refer to the bridge, which it would keep alive."""
+    """What is known of one structure of a model. It does not refer to the bridge, which it would keep alive.
+
+    Attributes:
+        structure: A hash of the model's modules, devices and dtypes.
+        settled: The verdicts that need no further probe, by name.
+        errors: For each verdict, the errors that its last probe met.
+    """
 
     def __init__(self, structure: int) -> None:
         self.structure = structure
         self.settled: dict[str, Any] = {}
-        self.errors: dict[str, list[str]] = {}  # for a verdict that is not settled, those that its last probe met
+        self.errors: dict[str, list[str]] = {}
 
 
-_VERDICTS: WeakKeyDictionary[Any, Verdicts] = WeakKeyDictionary()
+_VERDICTS: WeakKeyDictionary[TransformerBridge, Verdicts] = WeakKeyDictionary()
 
 
 class Probe:
-    """A model without a user's hooks. It is examined once, and again whenever its structure changes."""
+    """Examines a model that has none of the user's hooks: once, and again whenever its structure changes."""
 
-    def __init__(self, bridge: Any, context: int, budget: int) -> None:
+    def __init__(self, bridge: TransformerBridge, context: int, budget: int) -> None:
         self.bridge = bridge
-        self.arguments = (bridge, context, budget)
-        self.errors: list[Exception] = []
-        modules = [(id(module), id(vars(module).get("forward"))) for module in all_modules(bridge)]
-        structure = hash((*modules, frozenset(placements(bridge)), bridge.compatibility_mode))
+        self.context = context
+        self.budget = budget
+        self.errors: list[Exception] = []  # those met while finding the current verdict
+        structure = _structure_of(bridge)
         if bridge not in _VERDICTS or _VERDICTS[bridge].structure != structure:
             _VERDICTS[bridge] = Verdicts(structure)
 
+    @property
+    def fused_obstacle(self) -> str | None:
+        """Why the fused engine would not give the bridge's answers, or None."""
+        return self._verdict("fused", self._find_fused_obstacle)
+
+    @property
+    def shortcuts(self) -> Shortcuts:
+        """The work that the hooks engine may skip."""
+        return self._verdict("hooks", self._find_shortcuts)
+
     def _verdict[Verdict](self, name: str, find: Callable[[], Verdict]) -> Verdict:
-        """A verdict that rests on an error is settled only when the next probe meets the same error.
+        """Returns a settled verdict, or finds it. One that rests on an error is settled when that error recurs.
 
         A model that is run in a way that it does not support fails alike every time, and a passing fault does not.
         An overflow settles nothing, since it belongs to the weights, which the user may mend.
@@ -53,41 +77,40 @@ class Probe:
         verdict = find()
         errors = list(map(repr, self.errors))
         overflowed = any(isinstance(error, NotFinite) for error in self.errors)
-        if not errors or (errors == verdicts.errors.get(name) and not overflowed):
+        recurred = errors == verdicts.errors.get(name)
+        if not errors or (recurred and not overflowed):
             verdicts.settled[name] = verdict
         verdicts.errors[name] = errors
         return verdict
 
-    @property
-    def fused_obstacle(self) -> str | None:
-        """Why the fused engine would not give the bridge's answers, or None."""
+    def _find_fused_obstacle(self) -> str | None:
+        if obstacle := unsupported_structure(self.bridge):
+            return obstacle
+        if self._agrees(FusedEngine):
+            return None
+        if self.errors:
+            return f"a trial run failed with {self.errors[0]!r}"
+        return "its logits differ from the bridge's"
 
-        def find() -> str | None:
-            if known := unsupported_structure(self.bridge):
-                return known
-            if self._agrees(FusedEngine):
-                return None
-            return (
-                f"a trial run failed with {self.errors[0]!r}" if self.errors else "its logits differ from the bridge's"
-            )
+    def _find_shortcuts(self) -> Shortcuts:
+        def work(shortcuts: Shortcuts) -> bool:
+            return self._agrees(partial(HooksEngine, shortcuts=shortcuts))
 
-        return self._verdict("fused", find)
+        if is_spread(self.bridge):
+            return Shortcuts()
+        found = Shortcuts(stops_at_unembedding=work(Shortcuts(stops_at_unembedding=True)))
+        if hf_config(self.bridge) is None:  # TransformerLens's native models take no Hugging Face KV cache
+            return found
+        for blocks_return_tuples in (False, True):
+            resuming = found._replace(resumes=True, blocks_return_tuples=blocks_return_tuples)
+            if work(resuming):
+                return resuming
+        return found
 
-    @property
-    def shortcuts(self) -> Shortcuts:
-        def find() -> Shortcuts:
-            if is_spread(self.bridge):
-                return Shortcuts()
-            unembeds = self._agrees(HooksEngine, Shortcuts(unembeds=True))
-            options = [Shortcuts(unembeds, True, tuples) for tuples in (False, True) if hf_config(self.bridge)]
-            return next((one for one in options if self._agrees(HooksEngine, one)), Shortcuts(unembeds))
-
-        return self._verdict("hooks", find)
-
-    def _agrees(self, kind: Callable[..., Engine], *options: Any) -> bool:
-        """Whether this engine gives the bridge's logits. One that fails does not, and its error is noted."""
+    def _agrees(self, make_engine: Callable[[TransformerBridge, int, int], Engine]) -> bool:
+        """Returns whether an engine gives the bridge's logits. One that fails does not, and its error is noted."""
         try:
-            return self._gives_same_logits(kind(*self.arguments, *options))
+            return self._gives_same_logits(make_engine(self.bridge, self.context, self.budget))
         except Exception as error:  # a model that is run in a way that it does not support can fail in any way
             if is_out_of_memory(error) or is_out_of_memory(error.__cause__):
                 raise InputError(
@@ -98,17 +121,29 @@ class Probe:
             return False
 
     def _gives_same_logits(self, engine: Engine) -> bool:
-        """In whole runs, and in one ragged batch that resumes them at the last block."""
-        first = torch.linspace(1, min(engine.d_vocab - 1, 5000), min(engine.context - 4, 12)).long()
-        runs = engine.run([first, first.flip(0)[:-3]], engine.resume_names)
+        """Compares the logits of two whole runs, and of ragged batches that resume those runs."""
+        tokens = torch.linspace(1, min(engine.d_vocab - 1, 5000), min(engine.context - 4, 12)).long()
+        shorter_tokens = tokens.flip(0)[:-3]
+        runs = engine.run([tokens, shorter_tokens], engine.resume_names)
+        whole_logits = [self.bridge(run.tokens[None].to(engine.device))[0].float() for run in runs]
         ours = [run.prediction.logits() for run in runs]
-        theirs = [self.bridge(run.tokens[None].to(engine.device))[0].float() for run in runs]
-        for stage in (None, 2 * engine.n_layers - 2) if engine.resume_names else ():
-            rows = [Row(run.tokens, run, start, stage) for run, start in zip(runs, (5, 1), strict=True)]
-            output = engine.forward(Batch.of(rows, engine.device), {}).float()
-            ours += [engine.readout.logits(own[: row.length]) for own, row in zip(output, rows, strict=True)]
-            theirs += [theirs[0][5:], theirs[1][1:]]
-        found, expected = torch.cat(ours), engine.finite(torch.cat(theirs))
-        # Rounding grows with the logits, which reach 1,000 in Pythia.
-        allowed = (2e-4 if engine.dtype == torch.float32 else 5e-2) * expected.abs().max()
-        return bool((found - expected).abs().max() <= allowed)
+        theirs = list(whole_logits)
+
+        if engine.resume_names:
+            # The runs resume at different positions: once from their tokens, and once from the last block.
+            for stage in (None, stage_at_input(engine.n_layers - 1)):
+                rows = [Row(run.tokens, run, start, stage) for run, start in zip(runs, (5, 1), strict=True)]
+                outputs = engine.forward(Batch.of(rows, engine.device), {}).float()
+                for row, output, logits in zip(rows, outputs, whole_logits, strict=True):
+                    ours.append(engine.readout.logits(output[: row.length]))
+                    theirs.append(logits[row.start :])
+
+        expected = engine.finite(torch.cat(theirs))
+        tolerance = _FLOAT32_TOLERANCE if engine.dtype == torch.float32 else _HALF_PRECISION_TOLERANCE
+        return bool((torch.cat(ours) - expected).abs().max() <= tolerance * expected.abs().max())
+
+
+def _structure_of(bridge: TransformerBridge) -> int:
+    """Returns a hash that changes when a module or its `forward` is replaced, or a weight is moved or cast."""
+    modules = [(id(module), id(vars(module).get("forward"))) for module in all_modules(bridge)]
+    return hash((*modules, frozenset(placements(bridge)), bridge.compatibility_mode))

@@ -1,1 +1,1 @@
-"""Texts, perturbations, pairs and their alignment. Needs a tokenizer, never a model."""
+"""Reads texts, perturbs them, and aligns each clean text with its perturbed form. It never runs a model."""

@@ -20,12 +20,13 @@ _TAIL = 0.025
 # The midpoint rule's step, and the relative size at which its terms stop. Its error is under one part in ten million.
 _STEP = 0.08
 _NEGLIGIBLE = 1e-10
+_TERMS_AT_ONCE = 48
 
 type Values = Float[np.ndarray, " n"]
 
 
 def interval(values: Values, low: float, high: float, weight: float = 1) -> tuple[float, float]:
-    """The 95% interval of the mean, which lies within the bounds. Missing values are left out.
+    """Returns the 95% interval of the mean, which lies within the bounds. Missing values are left out.
 
     Args:
         values: Independent observations.
@@ -40,7 +41,7 @@ def interval(values: Values, low: float, high: float, weight: float = 1) -> tupl
 
 
 def p_value(values: Values, low: float, high: float, null: float = 0, weight: float = 1) -> float:
-    """Two-sided, for a mean of `null`. It is under 0.05 exactly when `interval` excludes that."""
+    """Returns the two-sided p-value of a mean of `null`. It is under 0.05 exactly when `interval` excludes that."""
     values = values[~np.isnan(values)]
     if not len(values):
         return np.nan
@@ -52,7 +53,7 @@ def p_value(values: Values, low: float, high: float, null: float = 0, weight: fl
 
 
 def _with_bound(values: Values, bound: float, weight: float) -> tuple[Values, Values]:
-    """The distinct values and how often each counts, with one observation added at the bound."""
+    """Returns the distinct values and how often each counts, with one observation added at the bound."""
     points, counts = np.unique(values, return_counts=True)
     return np.append(points, bound), np.append(weight * counts, 1)
 
@@ -65,7 +66,7 @@ def _upper_end(values: Values, high: float, weight: float) -> float:
 
 
 def _chance_positive(slopes: Values, counts: Values) -> float:
-    """P(sum of slope * G >= 0), where each G is an independent gamma variable whose shape is the count.
+    """Returns P(sum of slope * G >= 0), where each G is an independent gamma variable whose shape is the count.
 
     Dirichlet weights are such variables divided by their sum, which leaves the sign alone. The chance is the integral
     of M(z) / (2 pi i z) along a vertical line, where M is the moment generating function. On the line through the
@@ -79,13 +80,14 @@ def _chance_positive(slopes: Values, counts: Values) -> float:
         return 1 - _chance_positive(-slopes, counts)
 
     pole = 1 / slopes.max()
+    # At the saddle point the integrand's logarithm has slope zero, and its curvature there gives the peak's width.
     saddle = brentq(lambda z: z * (counts @ (slopes / (1 - slopes * z))) - 1, 0, pole * (1 - 1e-12), xtol=1e-9 * pole)
     width = (counts @ (slopes / (1 - slopes * saddle)) ** 2 + saddle**-2) ** -0.5
 
     # The height is width * sinh(s), so that evenly spaced s reach far into the tail.
     total = 0.0
-    for first in count(0, 48):
-        s = _STEP * (np.arange(first, first + 48) + 0.5)
+    for first in count(0, _TERMS_AT_ONCE):
+        s = _STEP * (np.arange(first, first + _TERMS_AT_ONCE) + 0.5)
         z = saddle + 1j * width * np.sinh(s)
         terms = np.exp(-np.log(1 - z[:, None] * slopes) @ counts) / z * width * np.cosh(s)
         total += terms.real.sum()

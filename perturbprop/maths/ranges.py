@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from math import inf
 
-import numpy as np
-from jaxtyping import Float
+lazy import numpy as np
+lazy from jaxtyping import Float
 
-from perturbprop.maths import bounded, stats
+lazy from perturbprop.maths import bounded, stats
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,14 @@ class Range:
         return Range(self.low - self.high, self.high - self.low, self.all_or_nothing)
 
     def clipped(self, interval: stats.Interval, estimate: Float[np.ndarray, " cell"]) -> stats.Interval:
-        """The intervals without the values that cannot be. Each keeps its estimate, which rounding may put outside."""
+        """Returns the intervals without impossible values. Each keeps its estimate, which rounding may put outside."""
         low, high = interval
-        return np.maximum(low, np.minimum(self.low, estimate)), np.minimum(high, np.maximum(self.high, estimate))
+        least = np.minimum(self.low, estimate)
+        most = np.maximum(self.high, estimate)
+        return np.maximum(low, least), np.minimum(high, most)
 
     def mean_interval(self, values: Float[np.ndarray, "n cell"]) -> stats.Interval:
-        """95% intervals of the column means."""
+        """Returns 95% intervals of the column means."""
         if self.all_or_nothing:
             low, high = np.array([bounded.interval(column, self.low, self.high) for column in values.T]).T
             return low, high
@@ -43,7 +45,7 @@ class Range:
             return self.clipped(stats.mean_interval(values), np.nanmean(values, 0))
 
     def p_values(self, values: Float[np.ndarray, "n cell"]) -> Float[np.ndarray, " cell"]:
-        """Two-sided, for column means of zero. One is under 0.05 exactly when its interval excludes zero."""
+        """Returns two-sided p-values for column means of zero. One is under 0.05 when its interval excludes zero."""
         if self.all_or_nothing:
             return np.array([bounded.p_value(column, self.low, self.high) for column in values.T])
         return stats.t_test(values)

@@ -1,265 +1,189 @@
-"""The published figures and claims of Chan, Liu, Allu and Hoang (arXiv:2609.03322), judged against a study.
+"""The published figures and claims of Chan, Liu, Allu and Hoang (arXiv:2609.03322), judged against a study."""
 
-A figure agrees within 5% for a mean or 0.1 for a correlation, and differs if our whole interval lies outside
-that band. A claim about order agrees if every paired interval behind it is above zero, and differs if one is below.
-"""
-
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, pairwise
-from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from perturbprop.framework.study_tables import StudyTables
 from perturbprop.inputs.perturbations.kinds import PAPER_PERTURBATIONS
-from perturbprop.results.conclusions import ATTACK, CONTROL
-from perturbprop.results.study import StudyTables
-from perturbprop.results.table import describe, matching
+from perturbprop.paper.design import ATTACK_RATES, MODELS, RATES, SHORTLISTS, short_name
+from perturbprop.paper.evidence import Evidence
+from perturbprop.paper.verdicts import Estimate, Judgement, judge_figure, judge_order
+from perturbprop.results.frames import rows_where
 
-MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-1.5B")
-RATES, ATTACK_RATES, SHORTLISTS = (0.05, 0.3, 0.5), (0.05, 0.3), (1, 5, 10, 20, 50, 100)
 WEAK = 0.3  # the paper gives no bound between a weak and a strong correlation; this is the usual one
-
-
-def short_name(model: str) -> str:
-    return model.rstrip("/").rsplit("/", 1)[-1].lower()
-
-
-class Estimate(NamedTuple):
-    ours: float = math.nan
-    ci_low: float = math.nan
-    ci_high: float = math.nan
-    n: int = 0
-
-    @classmethod
-    def of(cls, values: pd.Series) -> Estimate:
-        if values.dropna().empty:
-            return cls()
-        found = describe(values.dropna().to_numpy(float)[:, None])
-        return cls(*(found[name][0] for name in ("mean", "ci_low", "ci_high", "n")))
-
-    def moved(self, scale: float, shift: float = 0) -> Estimate:
-        low, high = sorted([self.ci_low * scale + shift, self.ci_high * scale + shift])
-        return Estimate(self.ours * scale + shift, low, high, self.n)
-
-
-def figure(claim: str, paper: float, found: Estimate, correlation: bool = False) -> dict[str, Any]:
-    band = 0.1 if correlation else 0.05 * abs(paper)
-    if math.isnan(found.ours):
-        verdict = "not run"
-    elif abs(found.ours - paper) <= band:
-        verdict = "agrees"
-    else:
-        verdict = "differs" if found.ci_low > paper + band or found.ci_high < paper - band else "inconclusive"
-    test = "within 0.1" if correlation else "within 5%"
-    return {"claim": claim, "paper": paper, **found._asdict(), "test": test, "verdict": verdict, "weakest": ""}
-
-
-def order(claim: str, margins: Mapping[str, Estimate]) -> dict[str, Any]:
-    """A claim that every margin is positive. The row shows the one that speaks least for it."""
-    found, name, verdict = Estimate(), "", "not run"
-    if margins and not any(math.isnan(margin.ours) for margin in margins.values()):
-        name, found = min(margins.items(), key=lambda item: (not item[1].ci_high < 0, item[1].ci_low > 0, item[1].ours))
-        verdict = "agrees" if found.ci_low > 0 else "differs" if found.ci_high < 0 else "inconclusive"
-    return {
-        "claim": claim,
-        "paper": math.nan,
-        **found._asdict(),
-        "test": "above 0",
-        "verdict": verdict,
-        "weakest": name,
-    }
-
-
-class Evidence:
-    """One model's values per passage or group. Whatever was not run is empty."""
-
-    def __init__(self, study: StudyTables, model: str) -> None:
-        self.study = study
-        self.name = next((name for name in study.manifest["models"] if short_name(name) == short_name(model)), "")
-        self.frames = {table: rows[rows["model"] == self.name] for table, rows in study.frames.items()}
-
-    def values(self, table: str, column: str, early: bool = False, **wanted: Any) -> pd.Series:
-        """Means over whatever is not narrowed down. `early` is the first quarter of the layers."""
-        unit = "group" if table == "dimension" else "sample"
-        if table not in self.frames or (rows := matching(self.frames[table], wanted)).empty:
-            return pd.Series(dtype=float).rename_axis(unit)
-        if early:
-            rows = rows[rows["layer"] < (rows["layer"].max() + 1) / 4]
-        return rows.groupby(unit)[column].mean()
-
-    def correlation(self, score: str, response: str, perturbation: str) -> Estimate:
-        """At 30%, and for the entropy delta in the paper's sign.
-
-        The paper's figure is about this model's own heads, so the interval holds them fixed and resamples passages.
-        """
-        if not self.study.relates_heads:
-            return Estimate()
-        wanted = {"model": self.name, "score": score, "response": response, "perturbation": perturbation}
-        rows = matching(self.study.head_relation.correlations, {**wanted, "rate": 0.3, "scope": "overall"})
-        found = Estimate(*rows[["spearman", "passage_low", "passage_high", "n"]].iloc[0]) if len(rows) else Estimate()
-        return found.moved(-1 if response == "entropy_delta" else 1)
-
-    def attack_margin(self, metric: str, rate: float) -> Estimate:
-        rows = matching(self.study.disruption.frame, {"model": self.name, "metric": metric, "rate": rate})
-        attack, control = (rows[rows["perturbation"] == kind].set_index("unit")["value"] for kind in (ATTACK, CONTROL))
-        return Estimate.of(attack - control)
+_CHARACTER_KINDS = ("char", "typo")
 
 
 def judge(study: StudyTables) -> pd.DataFrame:
-    """One row per figure or claim: the paper's value, ours with its interval and sample size, and a verdict."""
+    """Returns a row for each figure or claim: the paper's value, ours with its interval and sample size, a verdict."""
     models = {model: Evidence(study, model) for model in MODELS}
-    small = models["gpt2"]
-    rows = [*_behavior(small), *_geometry(small), *_heads(small), *_attacks(models), *_across_models(study, models)]
-    return pd.DataFrame(rows).astype({"n": int})
+    gpt2 = models["gpt2"]
+    judgements = [
+        *_behavior(gpt2),
+        *_geometry(gpt2),
+        *_heads(gpt2),
+        *_shortlists(gpt2),
+        *_attacks(models),
+        *_across_models(study, models),
+    ]
+    return pd.DataFrame(judgements).astype({"n": int})
 
 
-def _behavior(gpt2: Evidence) -> Iterator[dict[str, Any]]:
+def _kinds_other_than(*kinds: str) -> list[str]:
+    return [kind for kind in PAPER_PERTURBATIONS if kind not in kinds]
+
+
+def _behavior(gpt2: Evidence) -> Iterator[Judgement]:
     published = {
         ("Divergence", "divergence"): {"char": 0.932, "typo": 0.852, "token": 0.669, "word": 0.661},
         ("NLL", "nll_perturbed"): {"token": 10.24, "word": 8.56},
     }
-    for (name, column), values in published.items():
-        for kind, paper in values.items():
-            yield figure(
-                f"{name} at 50%, {kind}",
-                paper,
-                Estimate.of(gpt2.values("behavior", column, perturbation=kind, rate=0.5)),
-            )
+    for (name, column), by_kind in published.items():
+        for kind, paper in by_kind.items():
+            ours = Estimate.of(gpt2.values("behavior", column, perturbation=kind, rate=0.5))
+            yield judge_figure(f"{name} at 50%, {kind}", paper, ours)
 
 
-def _geometry(gpt2: Evidence) -> Iterator[dict[str, Any]]:
-    def cka(kinds: Any, rates: Any = RATES) -> pd.Series:
+def _geometry(gpt2: Evidence) -> Iterator[Judgement]:
+    def cka(kinds: str | Sequence[str], rates: float | Sequence[float] = RATES) -> pd.Series:
         return gpt2.values("geometry", "cka", perturbation=kinds, rate=rates)
 
-    def dimension(kind: str, early: bool = False) -> pd.Series:
+    def dimension_change(kind: str, early: bool = False) -> pd.Series:
         return gpt2.values("dimension", "id_delta", early, perturbation=kind, rate=0.5)
 
-    def others(*kinds: str) -> list[str]:
-        return [kind for kind in PAPER_PERTURBATIONS if kind not in kinds]
-
-    falls = {
-        f"{k} {a:.0%} over {b:.0%}": Estimate.of(cka(k, a) - cka(k, b))
-        for k in PAPER_PERTURBATIONS
-        for a, b in pairwise(RATES)
+    margins = {
+        f"{kind} {lower:.0%} over {higher:.0%}": Estimate.of(cka(kind, lower) - cka(kind, higher))
+        for kind in PAPER_PERTURBATIONS
+        for lower, higher in pairwise(RATES)
     }
-    yield order("CKA falls as the rate rises", falls)
-    noisy = ("char", "typo")
-    yield order(
-        "CKA is lowest for char and typo",
-        {f"{b} over {a}": Estimate.of(cka(b) - cka(a)) for a in noisy for b in others(*noisy)},
-    )
-    yield order(
-        "CKA stays high for shuffle", {"over the others' mean": Estimate.of(cka("shuffle") - cka(others("shuffle")))}
-    )
-    yield order(
-        "char and typo lower early dimension at 50%", {kind: Estimate.of(-dimension(kind, True)) for kind in noisy}
-    )
-    yield order(
-        "token raises dimension most at 50%",
-        {f"over {k}": Estimate.of(dimension("token") - dimension(k)) for k in others("token")},
-    )
+    yield judge_order("CKA falls as the rate rises", margins)
 
-
-def _heads(gpt2: Evidence) -> Iterator[dict[str, Any]]:
-    induction = sorted(gpt2.correlation("induction", "entropy_delta", kind) for kind in PAPER_PERTURBATIONS)
-    yield figure("Induction against entropy delta, weakest", -0.27, induction[-1], True)
-    yield figure("Induction against entropy delta, strongest", -0.609, induction[0], True)
-    yield figure(
-        "Previous-token against entropy delta, shuffle",
-        0.67,
-        gpt2.correlation("previous_token", "entropy_delta", "shuffle"),
-        True,
-    )
-    for metric, values in {
-        "nll": {"token": 0.726, "shuffle": 0.622},
-        "divergence": {"token": 0.652, "shuffle": 0.348},
-    }.items():
-        for kind, paper in values.items():
-            yield figure(
-                f"Copying against {metric} recovery, {kind}",
-                paper,
-                gpt2.correlation("copying", f"{metric}_recovery", kind),
-                True,
-            )
-    copying = {kind: gpt2.correlation("copying", "entropy_delta", kind) for kind in PAPER_PERTURBATIONS}
-    weak = {kind: found.moved(-np.sign(found.ours), WEAK) for kind, found in copying.items()}
-    yield order(f"Copying is weakly related to entropy delta ({WEAK} - |rho|)", weak)
-    strong = {
-        score: gpt2.correlation(score, "entropy_delta", "shuffle").moved(-1, -WEAK)
-        for score in ("duplicate", "induction")
+    margins = {
+        f"{other} over {kind}": Estimate.of(cka(other) - cka(kind))
+        for kind in _CHARACTER_KINDS
+        for other in _kinds_other_than(*_CHARACTER_KINDS)
     }
-    yield order(f"Duplicate and induction are strongly negative, shuffle (-{WEAK} - rho)", strong)
+    yield judge_order("CKA is lowest for char and typo", margins)
+
+    margins = {"over the others' mean": Estimate.of(cka("shuffle") - cka(_kinds_other_than("shuffle")))}
+    yield judge_order("CKA stays high for shuffle", margins)
+
+    margins = {kind: Estimate.of(-dimension_change(kind, early=True)) for kind in _CHARACTER_KINDS}
+    yield judge_order("char and typo lower early dimension at 50%", margins)
+
+    margins = {
+        f"over {other}": Estimate.of(dimension_change("token") - dimension_change(other))
+        for other in _kinds_other_than("token")
+    }
+    yield judge_order("token raises dimension most at 50%", margins)
 
 
-def _attacks(models: Mapping[str, Evidence]) -> Iterator[dict[str, Any]]:
-    gpt2 = models["gpt2"]
-    nll = {size: gpt2.values("shortlist", "nll_perturbed", rate=0.3, candidates=size) for size in SHORTLISTS}
-    gain = {(a, b): (nll[b] - nll[a]) / (b - a) for a, b in pairwise(SHORTLISTS)}
-    for size, paper in ((1, 8.91), (100, 11.65)):
-        yield figure(f"HotFlip NLL at 30%, shortlist {size}", paper, Estimate.of(nll[size]))
-    for (a, b), paper in (((1, 5), 0.22), ((50, 100), 0.01)):
-        yield figure(f"Gain per candidate, shortlist {a} to {b}", paper, Estimate.of(gain[a, b]))
-    yield order("The gain per candidate falls", {"first step over last": Estimate.of(gain[1, 5] - gain[50, 100])})
+def _heads(gpt2: Evidence) -> Iterator[Judgement]:
+    def against_entropy(score: str, kind: str) -> Estimate:
+        return gpt2.correlation(score, "entropy_delta", kind)
+
+    induction = sorted(against_entropy("induction", kind) for kind in PAPER_PERTURBATIONS)
+    yield judge_figure("Induction against entropy delta, weakest", -0.27, induction[-1], is_correlation=True)
+    yield judge_figure("Induction against entropy delta, strongest", -0.609, induction[0], is_correlation=True)
+    ours = against_entropy("previous_token", "shuffle")
+    yield judge_figure("Previous-token against entropy delta, shuffle", 0.67, ours, is_correlation=True)
+
+    published = {"nll": {"token": 0.726, "shuffle": 0.622}, "divergence": {"token": 0.652, "shuffle": 0.348}}
+    for metric, by_kind in published.items():
+        for kind, paper in by_kind.items():
+            ours = gpt2.correlation("copying", f"{metric}_recovery", kind)
+            yield judge_figure(f"Copying against {metric} recovery, {kind}", paper, ours, is_correlation=True)
+
+    copying = {kind: against_entropy("copying", kind) for kind in PAPER_PERTURBATIONS}
+    margins = {kind: found.transformed(-np.sign(found.ours), WEAK) for kind, found in copying.items()}
+    yield judge_order(f"Copying is weakly related to entropy delta ({WEAK} - |rho|)", margins)
+
+    margins = {score: against_entropy(score, "shuffle").transformed(-1, -WEAK) for score in ("duplicate", "induction")}
+    yield judge_order(f"Duplicate and induction are strongly negative, shuffle (-{WEAK} - rho)", margins)
+
+
+def _shortlists(gpt2: Evidence) -> Iterator[Judgement]:
+    def nll(size: int) -> pd.Series:
+        return gpt2.values("shortlist", "nll_perturbed", rate=0.3, candidates=size)
+
+    gain = {(short, long): (nll(long) - nll(short)) / (long - short) for short, long in pairwise(SHORTLISTS)}
+    for size, paper in {1: 8.91, 100: 11.65}.items():
+        yield judge_figure(f"HotFlip NLL at 30%, shortlist {size}", paper, Estimate.of(nll(size)))
+    for (short, long), paper in {(1, 5): 0.22, (50, 100): 0.01}.items():
+        yield judge_figure(f"Gain per candidate, shortlist {short} to {long}", paper, Estimate.of(gain[short, long]))
+    margins = {"first step over last": Estimate.of(gain[1, 5] - gain[50, 100])}
+    yield judge_order("The gain per candidate falls", margins)
+
+
+def _attacks(models: Mapping[str, Evidence]) -> Iterator[Judgement]:
     for name, model in models.items():
         margins = {
-            f"{m} at {rate:.0%}": model.attack_margin(m, rate)
-            for m in ("nll_delta", "divergence")
+            f"{metric} at {rate:.0%}": model.attack_margin(metric, rate)
+            for metric in ("nll_delta", "divergence")
             for rate in ATTACK_RATES
         }
-        yield order(f"HotFlip beats its control on NLL and divergence, {short_name(name)}", margins)
-    for name, metric in (("CKA", "cka_drop"), ("dimension", "dimension_shift")):
-        yield order(f"HotFlip beats its control on {name} at 30%, gpt2", {metric: gpt2.attack_margin(metric, 0.3)})
+        yield judge_order(f"HotFlip beats its control on NLL and divergence, {short_name(name)}", margins)
+    for name, metric in {"CKA": "cka_drop", "dimension": "dimension_shift"}.items():
+        margins = {metric: models["gpt2"].attack_margin(metric, 0.3)}
+        yield judge_order(f"HotFlip beats its control on {name} at 30%, gpt2", margins)
 
 
-def _across_models(study: StudyTables, models: Mapping[str, Evidence]) -> Iterator[dict[str, Any]]:
-    def difference(table: str, column: str, early: bool = False, **wanted: Any) -> Estimate:
-        """Qwen's mean over its models that were run, minus GPT-2's."""
-        gpt2, qwen = (
-            _mean(
-                model.values(table, column, early, **wanted)
-                for name, model in models.items()
-                if name.startswith(family)
-            )
-            for family in ("gpt2", "Qwen")
-        )
+def _across_models(study: StudyTables, models: Mapping[str, Evidence]) -> Iterator[Judgement]:
+    def family_mean(family: str, table: str, column: str, early: bool, **wanted: object) -> pd.Series:
+        """Returns each observation's mean over those models of a family that were run."""
+        members = [model for name, model in models.items() if name.startswith(family)]
+        by_model = [model.values(table, column, early, **wanted) for model in members]
+        by_model = [values for values in by_model if len(values)]
+        if not by_model:
+            return pd.Series(dtype=float)
+        return pd.concat(by_model, axis=1).mean(axis=1, skipna=False)
+
+    def qwen_minus_gpt2(table: str, column: str, early: bool = False, **wanted: object) -> Estimate:
+        qwen = family_mean("Qwen", table, column, early, **wanted)
+        gpt2 = family_mean("gpt2", table, column, early, **wanted)
         return Estimate.of(qwen - gpt2)
 
-    yield figure("Clean NLL, GPT-2 family minus Qwen family", 0.592, difference("behavior", "nll_clean").moved(-1))
-    for claim, kinds, sign in (("Qwen's", PAPER_PERTURBATIONS[:2], 1), ("GPT-2's", PAPER_PERTURBATIONS[2:], -1)):
-        margins = {kind: difference("dimension", "id_delta", True, perturbation=kind).moved(sign) for kind in kinds}
-        yield order(f"{claim} early dimension rises more under {', '.join(kinds)}", margins)
-    yield order("Signatures are only partly kept across models", _kept_and_reversed(study))
-
-
-def _mean(series: Iterable[pd.Series]) -> pd.Series:
-    present = [one for one in series if len(one)]
-    return pd.concat(present, axis=1).mean(axis=1, skipna=False) if present else pd.Series(dtype=float)
+    ours = qwen_minus_gpt2("behavior", "nll_clean").transformed(-1)
+    yield judge_figure("Clean NLL, GPT-2 family minus Qwen family", 0.592, ours)
+    for family, kinds, sign in (("Qwen's", _CHARACTER_KINDS, 1), ("GPT-2's", _kinds_other_than(*_CHARACTER_KINDS), -1)):
+        margins = {
+            kind: qwen_minus_gpt2("dimension", "id_delta", early=True, perturbation=kind).transformed(sign)
+            for kind in kinds
+        }
+        yield judge_order(f"{family} early dimension rises more under {', '.join(kinds)}", margins)
+    yield judge_order("Signatures are only partly kept across models", _kept_and_reversed(study))
 
 
 def _kept_and_reversed(study: StudyTables) -> dict[str, Estimate]:
-    """Among orders of two perturbations at 30%, the one best kept in all models and the one most clearly reversed.
+    """Returns two orders of two perturbations at 30%: the best kept in all models, and the most clearly reversed.
 
     Both are chosen from many, so their intervals flatter them.
     """
-    rows = matching(study.disruption.frame, {"rate": 0.3, "perturbation": PAPER_PERTURBATIONS})
+    rows = rows_where(study.disruption.frame, {"rate": 0.3, "perturbation": PAPER_PERTURBATIONS})
     rows = rows[rows["metric"] != "dimension_shift"]
     if rows["model"].nunique() < 2:
         return {}
-    kept, reversed_ = {}, {}
-    for metric, own in rows.groupby("metric"):
-        wide = own.pivot_table("value", ["model", "unit"], "perturbation")
-        for a, b in combinations(wide, 2):
-            found: Sequence[Estimate] = [Estimate.of(values) for _, values in (wide[a] - wide[b]).groupby("model")]
-            up, down = ([one.moved(sign) for one in found] for sign in (1, -1))
-            kept[f"kept: {metric}, {a} and {b}"] = max(min(up, key=_clarity), min(down, key=_clarity), key=_clarity)
-            reversed_[f"reversed: {metric}, {a} and {b}"] = min(
-                max(up, key=_clarity), max(down, key=_clarity), key=_clarity
-            )
-    return dict(max(group.items(), key=lambda item: _clarity(item[1])) for group in (kept, reversed_))
+    kept = {}
+    flipped = {}
+    for metric, metric_rows in rows.groupby("metric"):
+        by_kind = metric_rows.pivot_table("value", ["model", "observation"], "perturbation")
+        for first, second in combinations(by_kind, 2):
+            differences = by_kind[first] - by_kind[second]
+            first_leads = [Estimate.of(values) for _, values in differences.groupby("model")]
+            second_leads = [estimate.transformed(-1) for estimate in first_leads]
+            name = f"{metric}, {first} and {second}"
+            # An order is kept as clearly as its least clear model has it. To be reversed, each way needs one model.
+            least_clear = [min(leads, key=_clarity) for leads in (first_leads, second_leads)]
+            clearest = [max(leads, key=_clarity) for leads in (first_leads, second_leads)]
+            kept[f"kept: {name}"] = max(least_clear, key=_clarity)
+            flipped[f"reversed: {name}"] = min(clearest, key=_clarity)
+    return dict(max(orders.items(), key=lambda item: _clarity(item[1])) for orders in (kept, flipped))
 
 
-def _clarity(found: Estimate) -> float:
-    width = found.ci_high - found.ci_low
-    return found.ours / width if width > 0 else 0
+def _clarity(estimate: Estimate) -> float:
+    """Returns how far above zero an estimate is, in widths of its interval."""
+    width = estimate.ci_high - estimate.ci_low
+    return estimate.ours / width if width > 0 else 0

@@ -1,61 +1,84 @@
-"""Assembling the report: a first screen that answers the question, and sections that open on demand."""
+"""Assembles the report: a first screen that answers the question, and sections that open on demand."""
 
 import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from perturbprop.framework.report_items import Item
+from perturbprop.framework.study_tables import StudyTables
 from perturbprop.inputs.display import visible
 from perturbprop.report import data
 from perturbprop.report.findings import statements
 from perturbprop.report.glossary import definitions
-from perturbprop.report.items import Item, figure_item
-from perturbprop.report.sections import SECTIONS
-from perturbprop.results.figures import curves
-from perturbprop.results.figures.style import CONFIG
-from perturbprop.results.files import replacing
-from perturbprop.results.study import StudyTables
+from perturbprop.results.figures.style import PLOTLY_CONFIG
+from perturbprop.results.files import atomic_write
 
-FIRST_FINDINGS = 4
+FIRST_FINDINGS = 4  # how many the first screen shows
 
 
-def _overview(study: StudyTables, sections: dict[str, list[Item]]) -> Item | None:
-    """One measure of each level; or for a task, or a study without the levels, the first figure."""
-    summary = study.conclusions.get("signatures")
-    if summary is None or study.has("answers"):
-        return next((item for items in sections.values() for item in items if item.figure), None)
-    shown = summary[summary["metric"].isin(["kl", "cka_drop", "entropy_shift"])]
-    return None if shown.empty else figure_item("How much each level changes.", curves.dose_response(shown))
+class _Part(NamedTuple):
+    """The first screen or a section: its sentences, its figures and tables, and the terms that these use."""
+
+    findings: list[str]
+    shown: list[Item]
+    terms: dict[str, str]
 
 
 def write_report(study: StudyTables, path: Path) -> None:
-    found = statements(study)
-    sections = {title: items for title, make in SECTIONS.items() if (items := list(make(study)))}
-    perturbations = study.frames["pairs"]["perturbation"].unique() if study.has("pairs") else ()
+    """Writes a study's report as one HTML file that needs no network."""
+    stated = statements(study)
+    items_by_section = _items_by_section(study)
+    sections = {}
+    for title, items in items_by_section.items():
+        findings = [statement.text for statement in stated if statement.section == title]
+        sections[title] = _part(study, findings, items)
+    first_findings = [statement.text for statement in stated[:FIRST_FINDINGS]]
+    provenance = {key: study.manifest[key] for key in ("requests", "settings", "models", "versions")}
 
-    def part(findings: list[str], items: list[Item]) -> dict[str, object]:
-        words = " ".join([*findings, *(item.words for item in items)])
-        return {"findings": findings, "shown": items, "terms": definitions(words, perturbations)}
-
-    overview = _overview(study, sections)
-    settings = {key: study.manifest[key] for key in ("requests", "settings", "models", "versions")}
     environment = Environment(loader=PackageLoader("perturbprop.report", "."), autoescape=True)
     environment.filters["visible"] = visible
     page = environment.get_template("page.html").render(
         models=list(study.manifest["models"]),
         protocol=study.manifest["settings"]["protocol"],
         warnings=list(data.warnings(study)),
-        first=part([one.text for one in found[:FIRST_FINDINGS]], [overview] if overview else []),
-        sections={
-            title: part([one.text for one in found if one.section == title], items) for title, items in sections.items()
-        },
-        examples=data.examples(study),
-        data=part(list(data.notes(study)), list(data.tables(study))),
-        settings=json.dumps(settings, indent=2, ensure_ascii=False),
-        config=CONFIG,
+        first=_part(study, first_findings, _overview(study, items_by_section)),
+        sections=sections,
+        examples=data.worst_pairs(study),
+        data=_part(study, data.notes(study), data.tables(study)),
+        settings=json.dumps(provenance, indent=2, ensure_ascii=False),
+        config=PLOTLY_CONFIG,
         plotly=Markup(get_plotlyjs()),
     )
-    with replacing(path) as scratch:
-        scratch.write_text(page, encoding="utf-8")
+    with atomic_write(path) as temporary:
+        temporary.write_text(page, encoding="utf-8")
+
+
+def _items_by_section(study: StudyTables) -> dict[str, list[Item]]:
+    sections = defaultdict(list)
+    for analysis in study.present:
+        for item in analysis.report(study):
+            sections[analysis.section].append(item)
+    return sections
+
+
+def _overview(study: StudyTables, sections: Mapping[str, list[Item]]) -> list[Item]:
+    """Returns the first screen's figure: one that an analysis offers for it, or else the report's first."""
+    for analysis in study.present:
+        if (item := analysis.overview(study)) is not None:
+            return [item]
+    figures = [item for items in sections.values() for item in items if item.figure]
+    return figures[:1]
+
+
+def _part(study: StudyTables, findings: Iterable[str], items: Iterable[Item]) -> _Part:
+    findings = list(findings)
+    items = list(items)
+    words = " ".join([*findings, *(item.words for item in items)])
+    perturbations = study.frames["pairs"]["perturbation"].unique() if study.has("pairs") else ()
+    return _Part(findings, items, definitions(words, perturbations, study.analyses))

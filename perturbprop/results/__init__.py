@@ -1,1 +1,1 @@
-"""Tables, their summaries, and the figures that draw them."""
+"""What all results share: their base classes, summaries with intervals, displays, figures and files."""

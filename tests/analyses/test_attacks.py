@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import perturbprop as pp
-from perturbprop.analyses.attacks.attack import make_strategy
-from perturbprop.analyses.attacks.search import Search
+from perturbprop.analyses.hotflip.options import HotflipOptions
+from perturbprop.analyses.hotflip.search import GreedySearch
 from tests import oracle
 from tests.models import DEVICE, FUSED, boot, pretrained, tiny, tiny_hf
 
@@ -57,7 +57,7 @@ def test_gradient_matches_finite_differences(kind, engine):
     model, hf, tokens = pp.load_model(tiny(kind)[0], engine=engine), tiny_hf(kind).double(), torch.arange(300, 320)
     for position in (0, 4, 17):
         with model.session() as running:
-            gradient = Search(running, tokens, [], make_strategy(model, 1, "exact", "nll", None)).gradient(position)
+            gradient = GreedySearch(running, tokens, [], HotflipOptions(), torch.arange(1)).gradient(position)
         nudges = torch.zeros(32, 20, 32, dtype=torch.float64)
         nudges[:, position] = 1e-3 * torch.eye(32)
         up, down = (

@@ -41,17 +41,17 @@ def one_of_each_kind(frame):
 
 def test_gpt2s_graph_has_the_published_size():
     graph = Graph(12, 12, 12, has_mlps=True, parallel=False)
-    assert (len(graph.senders), len(graph.receivers), graph.mask.sum()) == (157, 445, 32_491)
-    assert graph.mask.sum() - Graph(12, 12, 12, has_mlps=True, parallel=True).mask.sum() == 144
+    assert (len(graph.senders), len(graph.receivers), graph.all_edges.sum()) == (157, 445, 32_491)
+    assert graph.all_edges.sum() - Graph(12, 12, 12, has_mlps=True, parallel=True).all_edges.sum() == 144
 
 
 def test_pruning_drops_what_does_not_join_the_input_to_the_logits():
     graph = Graph(2, 4, 2, has_mlps=True, parallel=False)
     joined = [("input", "a0.h1<v>"), ("a0.h3", "m1"), ("m1", "logits")]  # value head 1 serves query heads 2 and 3
     loose = [("a0.h0", "m1"), ("input", "m0"), ("m0", "a1.h0<q>")]
-    kept = np.zeros_like(graph.mask)
-    kept[tuple(np.transpose([graph.place(*edge) for edge in joined + loose]))] = True
-    assert set(map(tuple, np.argwhere(graph.pruned(kept)).tolist())) == {graph.place(*edge) for edge in joined}
+    kept = np.zeros_like(graph.all_edges)
+    kept[tuple(np.transpose([graph.entry(*edge) for edge in joined + loose]))] = True
+    assert set(map(tuple, np.argwhere(graph.pruned(kept)).tolist())) == {graph.entry(*edge) for edge in joined}
 
 
 @pytest.mark.parametrize(("kind", "engine"), MODELS)
@@ -73,9 +73,9 @@ def test_edges_paths_and_sets_match_hugging_face(kind, engine):
 
     best = circuit.summary()[["sender", "receiver"]].to_numpy().tolist()
     graph = Graph(3, 4, getattr(hf.config, "num_key_value_heads", 4), True, kind == "gpt_neox")
-    kept = np.zeros_like(graph.mask)
-    kept[tuple(np.transpose([graph.place(*edge) for edge in best[:60]]))] = True
-    rest = [tuple(edge) for edge in best if not graph.pruned(kept)[graph.place(*edge)]]
+    kept = np.zeros_like(graph.all_edges)
+    kept[tuple(np.transpose([graph.entry(*edge) for edge in best[:60]]))] = True
+    rest = [tuple(edge) for edge in best if not graph.pruned(kept)[graph.entry(*edge)]]
     curve = pp.faithfulness(model, pairs, ANSWER, circuit, sizes=[0, 60, len(best)]).summary()
     assert curve["faithfulness"].tolist() == pytest.approx([0, 1 - recovery(hf, pairs, rest), 1], abs=5e-4)
     assert curve["edges"].tolist() == [0, len(best) - len(rest), len(best)]

@@ -6,9 +6,9 @@ from scipy import stats
 from transformers import AutoTokenizer
 
 import perturbprop as pp
+from perturbprop.analyses.answers.result import Answers
 from perturbprop.inputs.tasks.grading import holds_answer
-from perturbprop.results.answers import Answers
-from perturbprop.results.table import POOLED
+from perturbprop.results.conditions import POOLED
 from tests.chat import TEMPLATES, chat_ids, tiny_chat
 from tests.models import boot, pretrained, tiny, tiny_hf, tokenizer
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import perturbprop as pp
-from perturbprop.analyses.heads import copying_tokens, repeated_sequences
+from perturbprop.analyses.heads.scores import copying_tokens, repeated_sequences
 from tests import oracle
 from tests.models import boot, tiny, tiny_hf
 

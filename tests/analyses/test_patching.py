@@ -435,8 +435,8 @@ def test_marks_gather_one_effect_from_templates_of_different_lengths(model):
     roles = pp.patch(
         model, pp.Pairs.from_texts(model, clean[0], "the house saw the river"), by_position="marks", heads=0
     )
-    assert list(roles.summary()["mark"].unique()) == ["edited", "next", "later", "last"]
-    assert "edited" in roles.plot().layout.xaxis.ticktext
+    assert list(roles.summary()["mark"].unique()) == ["edited_word", "next", "later", "last"]
+    assert "edited_word" in roles.plot().layout.xaxis.ticktext
     with pytest.raises(pp.InputError, match=r"Unknown positions 'whom'.*Did you mean 'who'"):
         pp.patch(model, pairs, positions="whom")
 

@@ -106,7 +106,7 @@ def test_heads_and_reproduce(cli, model_folder):
     assert "induction" in cli("heads --n 2 --out h.csv --model", model_folder)[1]
     assert len(pd.read_csv("h.csv")) == 12
     assert (
-        "units to compute"
+        "shards to compute"
         in cli("reproduce --texts sample --n 2 --analysis behavior --dry-run --model", model_folder)[1]
     )
     status, out, _ = cli("reproduce --texts sample --n 2 --analysis behavior --model", model_folder)

@@ -43,14 +43,14 @@ def test_the_users_own_pass_in_another_thread_meets_none_of_our_changes(texts, m
     model = pp.load_model(boot(tiny_hf("gpt2")), engine="hooks")
     pairs, tokens = pp.perturb(model, texts[:1], "token", max_tokens=12), torch.arange(5, 18, device=DEVICE)[None]
     expected, plain, theirs = pp.patch(model, pairs).frame["patched"], model.bridge(tokens), []
-    call = HooksEngine._call
+    call = HooksEngine._call_model
 
     def after_the_users_pass(*given):
         with ThreadPoolExecutor(1) as thread:
             theirs.append(thread.submit(model.bridge, tokens).result())
         return call(*given)
 
-    monkeypatch.setattr(HooksEngine, "_call", after_the_users_pass)
+    monkeypatch.setattr(HooksEngine, "_call_model", after_the_users_pass)
     np.testing.assert_array_equal(pp.patch(model, pairs).frame["patched"], expected)
     assert len(theirs) > 2
     assert all(torch.equal(logits, plain) for logits in theirs)

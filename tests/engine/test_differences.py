@@ -19,14 +19,14 @@ def errors(bridge, pairs, **options):
 @pytest.fixture
 def kept_in_bfloat16(monkeypatch):
     """For each batch that was tried in bfloat16, how many of its rows were not run again in float32."""
-    counts, safe_scores = [], sweep._Corrected.safe_scores
+    counts, bfloat16_scores = [], sweep._CorrectedScorer.bfloat16_scores
 
     def counting(*given):
-        scores = safe_scores(*given)
+        scores = bfloat16_scores(*given)
         counts.append(len(scores))
         return scores
 
-    monkeypatch.setattr(sweep._Corrected, "safe_scores", counting)
+    monkeypatch.setattr(sweep._CorrectedScorer, "bfloat16_scores", counting)
     return counts
 
 
@@ -64,7 +64,7 @@ def test_the_tolerance_holds_for_large_effects_and_for_small_ones(texts, kept_in
 def test_gradients_take_most_of_the_rounding_out(texts, monkeypatch, kind, by_position):
     bridge = with_small_effects(kind)
     pairs = pp.perturb(bridge, texts[:1], "typo", 0.2, max_tokens=20)
-    monkeypatch.setattr(sweep, "RISK", np.inf)
+    monkeypatch.setattr(sweep, "MAX_RISK", np.inf)
     monkeypatch.setattr(readout, "ROUNDED_KL", -1)
     corrected = errors(bridge, pairs, by_position=by_position)
     pad = sweep.pad_sequence
@@ -74,20 +74,22 @@ def test_gradients_take_most_of_the_rounding_out(texts, monkeypatch, kind, by_po
 
 
 def test_sites_that_keep_failing_skip_their_try(model, texts, monkeypatch):
-    monkeypatch.setattr(sweep, "RISK", -1)
+    monkeypatch.setattr(sweep, "MAX_RISK", -1)
     calls = []
-    for name in ("safe_scores", "float32_scores"):
-        method = getattr(sweep._Corrected, name)
-        monkeypatch.setattr(sweep._Corrected, name, lambda *given, m=method: calls.append(m.__name__) or m(*given))
+    for name in ("bfloat16_scores", "float32_scores"):
+        method = getattr(sweep._CorrectedScorer, name)
+        monkeypatch.setattr(
+            sweep._CorrectedScorer, name, lambda *given, m=method: calls.append(m.__name__) or m(*given)
+        )
     pp.patch(model, pp.perturb(model, texts[:5], "token", max_tokens=20), precision="bfloat16")
-    assert (calls.count("safe_scores"), calls.count("float32_scores")) == (2, 5)
+    assert (calls.count("bfloat16_scores"), calls.count("float32_scores")) == (2, 5)
 
 
 @pytest.mark.parametrize("sharpness", [1, 3, 100])
-def test_representatives_stand_for_the_whole_distribution(sharpness):
+def test_sampled_tokens_stand_for_the_whole_distribution(sharpness):
     torch.manual_seed(0)
     mass, values = (sharpness * (torch.randn(5000) + 0.3 * torch.randn(7, 5000))).softmax(-1), torch.rand(5000)
-    tokens, shares = readout.representatives(mass, 1000)
+    tokens, shares = readout.sample_vocabulary(mass, 1000)
     assert len(tokens) <= 1000
     assert set(mass.argmax(-1).tolist()) <= set(tokens.tolist())
     np.testing.assert_allclose(shares.sum(-1), 1, atol=1e-5)
@@ -110,11 +112,11 @@ def test_a_movement_at_one_position_is_not_hidden_by_the_mean(model):
         output, rows, near = (
             base.repeat(20, 1, 1),
             torch.arange(100),
-            readout.NearReadout(differences.LowPrecision(engine, True).unembedding, base),
+            readout.NearbyReadout(differences.LowPrecision(engine, True).unembedding, base),
         )
         output[:, 7] += torch.randn(20, 32, device=engine.device)
         truth = engine.readout.logits(output).logsumexp(-1)
-        close, rough = near.close(output, rows, near.estimate(output, rows)), near.rough(output, rows)
+        close, rough = near.accurate(output, rows, near.estimate_kl(output, rows)), near.rough(output, rows)
     assert (close.summary.logsumexp - truth).abs().max() < 1e-5 < 1e-3 < (rough.summary.logsumexp - truth).abs().max()
 
 

@@ -125,7 +125,7 @@ def test_the_model_is_left_as_it_was_found(texts, monkeypatch, engine, interrupt
         def stop(*_, **__):
             raise KeyboardInterrupt
 
-        monkeypatch.setattr(patches, "_copied", stop)  # inside a hook, while the first blocks are skipped
+        monkeypatch.setattr(patches, "_apply_patches", stop)  # inside a hook, while the first blocks are skipped
         with pytest.raises(KeyboardInterrupt):
             pp.patch(model, pairs, layers=2)
         monkeypatch.undo()
@@ -245,7 +245,7 @@ def test_one_failure_of_the_probe_does_not_cost_the_fast_paths(monkeypatch, engi
         assert nll(model) == (own_nll(model.bridge), "hooks")
     with model.session() as used:
         assert type(used) is engine
-        assert engine is FusedEngine or (used.shortcuts.unembeds and used.shortcuts.resumes)
+        assert engine is FusedEngine or (used.shortcuts.stops_at_unembedding and used.shortcuts.resumes)
 
 
 def test_a_failure_that_recurs_is_named_and_not_probed_for_ever(monkeypatch):

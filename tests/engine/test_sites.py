@@ -37,7 +37,9 @@ def cell(row):
 
 
 def selection(site):
-    return {"component": site.name} | ({"neurons" if site.unit == "neuron" else "heads": 1} if site.unit else {})
+    return {"component": site.name} | (
+        {"neurons" if site.divided_into == "neuron" else "heads": 1} if site.divided_into else {}
+    )
 
 
 @pytest.mark.parametrize(("kind", "engine"), ENGINES)

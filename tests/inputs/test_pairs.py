@@ -63,11 +63,11 @@ def test_roles(model):
         model, "We saw the unbelievably big dog at the", "We saw the xnbelievably big dog at the"
     )[0]
     read = {name: "".join(pair.clean_labels[i] for i in positions) for name, positions in pair.regions().items()}
-    assert len(pair.regions()["edited"]) > 1 and " unbelievably".endswith(read["edited"])
+    assert len(pair.regions()["edited_word"]) > 1 and " unbelievably".endswith(read["edited_word"])
     assert (read["next"] + read["later"], read["last"]) == (" big dog at", " the")
     assert len(pair.regions()["next"]) == 1
     same = pp.Pairs.from_texts(model, "the cat", "the cat")[0].regions()
-    assert same["edited"] == same["next"] == same["later"] == []
+    assert same["edited_word"] == same["next"] == same["later"] == []
 
 
 def test_an_extended_pair_aligns_its_ends_and_the_answer(model):

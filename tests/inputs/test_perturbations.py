@@ -100,7 +100,9 @@ def test_own_function(model):
 
 def test_hash_seed_does_not_matter():
     code = (
-        "from perturbprop.inputs.perturbations.kinds.words import *;"
+        "import numpy as np;"
+        "from perturbprop.inputs.perturbations.kinds.words import synonym;"
+        "from perturbprop.inputs.perturbations.noise import Noise;"
         "from perturbprop.inputs.perturbations.perturb import passage_rng;"
         "print(synonym('big red dog', Noise(passage_rng(0, 'k', 't'), 1, "
         "'aligned', None, np.ones(11, bool), lambda w: set('abcdefgh'))).text)"

@@ -11,7 +11,8 @@ import pytest
 
 from perturbprop.errors import InputError
 from perturbprop.inputs.files.limits import MAX_PASSAGE_CHARACTERS
-from perturbprop.inputs.files.texts import as_passages, load_pairs, load_texts, select_as_paper, unrelated_text
+from perturbprop.inputs.files.passages import as_passages
+from perturbprop.inputs.files.texts import load_pairs, load_texts, select_as_paper, unrelated_text
 
 DATA = Path(__file__).parents[2] / "data"
 TEXTS = [" one ", "NA", "007"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from perturbprop.maths import stats
+from perturbprop.maths import correlation, stats
 from perturbprop.maths.classifier import held_out_hits
 
 SIZES = [2, 4, 8, 16, 32, 64]
@@ -57,7 +57,7 @@ def test_correlations_miss_at_most_seven_percent(rng, n, null):
         scores, values = rng.normal(size=(1, 48)), rng.normal(size=(n, 48))
         values += 3 * rng.normal(size=48) if null == "heads differ" else 0
         values += 0.3 * rng.normal(size=(n, 1)) * scores if null.startswith("passages") else 0
-        found.append(stats.correlation_of_means(scores, values, layers * (trial % 2)))
+        found.append(correlation.correlation_of_means(scores, values, layers * (trial % 2)))
     _, low, high, p_value, passage_low, passage_high = np.concatenate(found, axis=1)
     assert missed(low, high) <= 0.07
     assert (((low > 0) | (high < 0)) == (p_value < 0.05)).all()
@@ -65,7 +65,7 @@ def test_correlations_miss_at_most_seven_percent(rng, n, null):
 
 
 def test_a_correlation_of_few_passages_has_no_interval(rng):
-    found = stats.correlation_of_means(rng.normal(size=(1, 48)), rng.normal(size=(3, 48)), np.zeros(48, int))
+    found = correlation.correlation_of_means(rng.normal(size=(1, 48)), rng.normal(size=(3, 48)), np.zeros(48, int))
     assert np.isnan(found).ravel().tolist() == [False, *[True] * 5]
 
 
@@ -77,7 +77,9 @@ def test_equal_values_have_no_interval_and_prove_nothing():
     values = np.tile([0.1, -3e9, 0], (3, 1))
     assert np.isnan(stats.mean_interval(values)).all()
     np.testing.assert_array_equal(stats.t_test(values), [np.nan, np.nan, 1])
-    np.testing.assert_array_equal(stats.Moments().add(values, values + 1).p_value(), [np.nan, np.nan, 1])
+    sums = stats.RatioSums()
+    sums.add(values, values + 1)
+    np.testing.assert_array_equal(sums.p_value(), [np.nan, np.nan, 1])
 
 
 def test_false_discovery_skips_missing():
@@ -87,13 +89,13 @@ def test_false_discovery_skips_missing():
 def test_depth_alone_gives_an_overall_correlation_but_none_within_layers(rng):
     layers = np.repeat(np.arange(12), 12)
     x, y = (layers + rng.normal(size=144) for _ in range(2))
-    assert stats.spearman(x.round(), y) == pytest.approx(scipy.stats.spearmanr(x.round(), y).statistic)
-    assert stats.spearman(x, y) > 0.85
+    assert correlation.spearman(x.round(), y) == pytest.approx(scipy.stats.spearmanr(x.round(), y).statistic)
+    assert correlation.spearman(x, y) > 0.85
     per_layer = [scipy.stats.spearmanr(x[layers == i], y[layers == i]).statistic for i in range(12)]
-    assert stats.spearman(x, y, layers) == pytest.approx(np.mean(per_layer))
+    assert correlation.spearman(x, y, layers) == pytest.approx(np.mean(per_layer))
     noise = rng.normal(size=(8, 144))
-    assert stats.correlation_of_means(x[None], y + noise, layers).p_value > 0.05
-    assert stats.correlation_of_means(x[None], x + y + noise, layers).p_value < 0.002
+    assert correlation.correlation_of_means(x[None], y + noise, layers).p_value > 0.05
+    assert correlation.correlation_of_means(x[None], x + y + noise, layers).p_value < 0.002
 
 
 def test_classifier_finds_real_classes_and_cannot_memorise(rng):

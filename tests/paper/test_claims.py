@@ -1,10 +1,11 @@
 import pytest
 
 import perturbprop as pp
-from perturbprop.paper.claims import Estimate, figure, judge, order
+from perturbprop.paper.claims import judge
 from perturbprop.paper.reproduction import paper_studies
-from perturbprop.study.plan import Plan
-from perturbprop.study.runner import run_plans
+from perturbprop.paper.verdicts import Estimate, judge_figure, judge_order
+from perturbprop.study.planning.plan import Plan
+from perturbprop.study.running.runner import run_plans
 from tests.models import save_tiny
 
 
@@ -20,13 +21,13 @@ from tests.models import save_tiny
     ],
 )
 def test_verdicts_on_figures(found, correlation, verdict):
-    assert figure("", 0.5, Estimate(*found), correlation)["verdict"] == verdict
+    assert judge_figure("", 0.5, Estimate(*found), correlation).verdict == verdict
 
 
 def test_an_order_is_as_good_as_its_weakest_margin():
     clear, unclear, wrong = Estimate(1, 0.5, 1.5), Estimate(-2, -5, 1), Estimate(-1, -1.5, -0.5)
     verdicts = [
-        order("", dict(enumerate(m)))["verdict"]
+        judge_order("", dict(enumerate(m))).verdict
         for m in ([clear], [clear, unclear], [unclear, wrong], [clear, Estimate()])
     ]
     assert verdicts == ["agrees", "inconclusive", "differs", "not run"]
@@ -37,7 +38,7 @@ def test_every_claim_is_judged_when_its_models_are_run(tmp_path):
     models = [save_tiny(tmp_path / "gpt2"), save_tiny(tmp_path / "Qwen2.5-0.5B", "qwen2")]
     studies = paper_studies(models, "sample", 2, max_tokens=20)
     studies += paper_studies(models, "sample", 32, ["behavior", "geometry", "attention", "patching"], max_tokens=20)
-    results = run_plans([Plan(study) for study in studies], tmp_path / "out", None, None, False)
+    results = run_plans([Plan(study.design) for study in studies], tmp_path / "out", None, None, False)
     verdicts = judge(results).set_index("claim")
     # A random model seldom has a clean-to-perturbed gap to recover. Token noise does move its argmax.
     assert verdicts.loc["Copying against divergence recovery, token", "n"] == 32
@@ -56,8 +57,8 @@ def test_every_claim_is_judged_when_its_models_are_run(tmp_path):
 
 
 def test_a_rate_narrows_every_analysis():
-    plans = [Plan(study) for study in paper_studies(["gpt2"], "sample", 1, rates=[0.05])]
-    assert {series.condition.rate for plan in plans for series in plan.units} == {0.05, None}
-    assert "attack" in {series.kind for plan in plans for series in plan.units}
+    plans = [Plan(study.design) for study in paper_studies(["gpt2"], "sample", 1, rates=[0.05])]
+    assert {series.condition.rate for plan in plans for series in plan.shards} == {0.05, None}
+    assert "attack" in {series.analysis for plan in plans for series in plan.shards}
     with pytest.raises(pp.InputError, match="no rate"):
         paper_studies(["gpt2"], "sample", rates=[0.2])

@@ -5,12 +5,12 @@ import pytest
 from scipy import stats
 
 import perturbprop as pp
+from perturbprop.framework.claims import Claim, Finding, closest_rival, word_findings
 from perturbprop.inputs.perturbations.kinds import PERTURBATIONS
 from perturbprop.metrics.table import METRICS
 from perturbprop.report.findings import statements
-from perturbprop.report.findings.claims import Claim, Finding, closest_rival, stated
 from perturbprop.report.glossary import definitions
-from perturbprop.results.figures.style import title_of
+from perturbprop.results.figures.labels import title_of
 from tests.models import tiny
 from tests.studies import cheap
 
@@ -78,22 +78,22 @@ def test_the_largest_effect_is_named_whether_or_not_it_is_clear(study):
 
 def test_claims_follow_holm_and_scipy():
     def kept(*p_values):
-        return [one.claims for one in stated([Finding("", None, [Claim(p, "yes", "no")]) for p in p_values])]
+        return [one.claims for one in word_findings([Finding(None, [Claim(p, "yes", "no")]) for p in p_values])]
 
     assert kept(0.04, 0.01, 0.02) == [1, 1, 1]
     assert kept(0.04, 0.01, 0.03) == [0, 1, 0]
     assert kept(np.nan, 0.03) == [0, 0]
     chain = [Claim(0.04, "first", "not first"), Claim(0.04, "second", "not second")]
-    assert stated([Finding("", None, chain)])[0].text == "first second"
-    assert stated([Finding("", None, chain)] * 2)[0].text == "not first"
+    assert word_findings([Finding(None, chain)])[0].text == "first second"
+    assert word_findings([Finding(None, chain)] * 2)[0].text == "not first"
     values = np.random.default_rng(0).normal([0.2, -2, 1.5], 1, (12, 3))
     assert closest_rival(values, 1) == (2, pytest.approx(stats.ttest_rel(-values[:, 1], values[:, 2]).pvalue))
 
 
 def test_every_perturbation_and_metric_is_defined():
     for name in PERTURBATIONS:
-        assert definitions(f"under {name} 30%", PERTURBATIONS)[name] == PERTURBATIONS[name].description
-    assert all(definitions(title_of(name), ()) for name in METRICS)
+        assert definitions(f"under {name} 30%", PERTURBATIONS, ())[name] == PERTURBATIONS[name].description
+    assert all(definitions(title_of(name), (), ()) for name in METRICS)
 
 
 def test_layers_without_attention_are_reported_as_such(tmp_path):

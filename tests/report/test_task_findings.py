@@ -7,11 +7,12 @@ import pandas as pd
 import pytest
 
 import perturbprop as pp
-from perturbprop.maths.stats import Moments
+from perturbprop.analyses.circuits.find_circuit import _summarize
+from perturbprop.analyses.patching.findings import CHOSEN_BY_OUTCOME
+from perturbprop.maths.ranges import ANY
+from perturbprop.maths.stats import RatioSums
 from perturbprop.report.findings import statements
-from perturbprop.report.findings.patching import CHOSEN_BY_OUTCOME
-from perturbprop.results.circuits import recoveries
-from perturbprop.results.table import split
+from perturbprop.results.frames import grouped
 
 QUESTIONS = 24
 
@@ -54,11 +55,13 @@ def null_task(study, seed, broken):
         share = rng.normal(0.5, 0.2, len(rows))
         frames[name] = rows.assign(patched=rows["perturbed"] - share * (rows["perturbed"] - rows["clean"]))
     circuits = []
-    for labels, edges in split(frames["circuit"], ["perturbation", "seed"]):
+    for labels, edges in grouped(frames["circuit"], ["perturbation", "seed"]):
         own = margins.merge(pd.DataFrame([labels]))
         if len(gaps := (own["perturbed"] - own["clean"]).to_numpy()[:, None]):
             effects = gaps * rng.normal(0.5, 0.2, (len(gaps), len(edges)))
-            found = recoveries(Moments().add(effects, gaps), gaps[:, 0], 1e-3)
+            sums = RatioSums()
+            sums.add(effects, gaps)
+            found = _summarize(sums, gaps[:, 0], 1e-3, ANY)
             circuits.append(edges.reset_index(drop=True).assign(**found))
     frames["circuit"] = pd.concat(circuits, ignore_index=True).merge(
         frames["faithfulness"][["perturbation"]].drop_duplicates()

@@ -60,7 +60,7 @@ def test_a_study_of_edits_compares_its_kinds_as_the_calls_do(model, texts, compa
     ("selection", "kinds", "passages", "levels"),
     [
         ({"perturbation": KINDS[1:]}, slice(1, 3), 24, ["behavior", "geometry", "attention"]),
-        ({"unit": range(16)}, slice(3), 16, ["behavior", "geometry", "attention"]),
+        ({"observation": range(16)}, slice(3), 16, ["behavior", "geometry", "attention"]),
         ({"level": "behavior"}, slice(3), 24, "behavior"),
         ({"metric": "cka_drop"}, slice(3), 24, "geometry"),
     ],

@@ -7,11 +7,12 @@ import pandas as pd
 import pytest
 
 import perturbprop as pp
+from perturbprop.analyses.answers.result import Answers
+from perturbprop.analyses.levels.result import Behavior
 from perturbprop.maths import stats
-from perturbprop.results.answers import Answers
-from perturbprop.results.comparison import Behavior
+from perturbprop.results.conditions import POOLED
 from perturbprop.results.ranges import range_of
-from perturbprop.results.table import POOLED, describe
+from perturbprop.results.summaries import describe
 
 LABELS = {"model": "m", "perturbation": "p", "rate": 0.1}
 

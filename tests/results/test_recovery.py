@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import perturbprop as pp
+from perturbprop.analyses.patching.result import Patching
+from perturbprop.framework.report_items import share_colour_scales
 from perturbprop.notebook.overview import head_panels, overview_html
-from perturbprop.report.items import on_one_scale
-from perturbprop.results.patching import Patching
 
 WHY = "differ in sign"
 
@@ -55,7 +55,7 @@ def test_a_cell_whose_own_pairs_have_mixed_gaps_is_not_divided():
 def test_only_the_panel_without_a_recovery_shows_its_effect_on_its_own_scale():
     result = Patching(pd.concat([sweep([4, 4.1], "clear"), sweep([1, -0.99], "mixed")], ignore_index=True), {})
     figure, other = result.plot(), Patching(sweep([0.1, 0.11]), {}).plot()
-    on_one_scale([figure, other])
+    share_colour_scales([figure, other])
     clear, mixed = figure.select_traces({"type": "heatmap"})
     np.testing.assert_allclose(clear.z, np.array([[0.505, -1.995]]) / 4.05)
     np.testing.assert_allclose(mixed.z, [[0.505, -1.995]])

@@ -9,11 +9,13 @@ import torch
 from plotly.graph_objects import Figure
 
 import perturbprop as pp
-from perturbprop.results.comparison import Comparison
-from perturbprop.results.conclusions import BEHAVIOR_METRICS, AcrossModels
-from perturbprop.results.figures.style import COLOURS
+from perturbprop.analyses.causal_test.result import _central_band, _p_values
+from perturbprop.analyses.levels.across_models import AcrossModels
+from perturbprop.analyses.levels.disruption import BEHAVIOR_METRICS
+from perturbprop.analyses.levels.result import Comparison
+from perturbprop.analyses.patching.result import Patching
+from perturbprop.inputs.perturbations.kinds import PERTURBATIONS
 from perturbprop.results.files import save_table
-from perturbprop.results.patching import Patching, _central, _p_values
 
 RESULTS = (
     "behavior geometry dimension attention propagation head_scores patching head_relation "
@@ -34,7 +36,7 @@ def test_every_result_has_rows_a_summary_a_figure_and_a_display(study, name):
 @pytest.mark.parametrize("name", ["behavior", "geometry", "dimension"])
 def test_a_perturbation_has_one_colour_in_every_curve(study, name):
     curves = getattr(study, name).plot().select_traces({"type": "scatter", "name": "typo"})
-    assert {curve.line.color for curve in curves} == {COLOURS["typo"]}
+    assert {curve.line.color for curve in curves} == {PERTURBATIONS["typo"].colour}
 
 
 @pytest.mark.parametrize(("name", "value"), [("attention", "mean"), ("patching", "recovery")])
@@ -100,11 +102,11 @@ def test_one_decision_on_the_gap_serves_every_position():
 
 def test_a_cell_is_outside_the_random_band_exactly_when_its_p_value_says_so():
     values = np.random.default_rng(0).normal(size=(100, 20_000))
-    low, high = _central(values[1:])
+    low, high = _central_band(values[1:])
     outside = (values[0] < low) | (values[0] > high)
     assert (outside == (_p_values(values[0], values[1:]) <= 0.05)).all()
     assert 0.03 < outside.mean() <= 0.05
-    assert np.isnan(_central(values[:38])).all()
+    assert np.isnan(_central_band(values[:38])).all()
 
 
 @pytest.mark.slow
@@ -142,7 +144,7 @@ def planted(means, model="m", seed=0, n=32):
     """Behavior and CKA for n passages, from each perturbation's (behavior, NLL, CKA) means."""
     rng, behavior, geometry = np.random.default_rng(seed), [], []
     for kind, (most, nll, cka) in means.items():
-        labels = {"model": model, "perturbation": kind, "rate": 0.3, "sample": range(n)}
+        labels = {"model": model, "perturbation": kind, "rate": 0.3, "arm": "", "sample": range(n)}
         behavior.append(
             pd.DataFrame(labels | {m: rng.normal(nll if m == "nll_delta" else most, 0.1, n) for m in BEHAVIOR_METRICS})
         )

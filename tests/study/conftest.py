@@ -1,6 +1,6 @@
 import pytest
 
-from perturbprop.study.folder import StudyResults
+from perturbprop.study.results import StudyResults
 
 
 @pytest.fixture

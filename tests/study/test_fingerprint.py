@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import perturbprop as pp
-from perturbprop.study.cluster.parcel import Parcel
-from perturbprop.study.fingerprint import Fingerprint
-from perturbprop.study.worker import Job
+from perturbprop.study.provenance.fingerprint import Fingerprint
+from perturbprop.study.running.cluster.packed_job import PackedJob
+from perturbprop.study.running.worker import Job
 
 # Each defines `f`, and holds a 1 where an edit would change what `f` computes.
 PROGRAMS = {
@@ -96,21 +96,21 @@ def test_running_a_function_does_not_change_it(load, name):
 )
 def test_a_function_reaches_a_worker_that_lacks_its_modules(load, name):
     function = load(PROGRAMS[name])
-    parcel = Parcel.of(Job(None, pp.Study(perturbations=function)))
+    packed = PackedJob.of(Job(None, pp.Study(perturbations=function).design))
     expected = function(2)
     for module in ("program", "helpers"):
         sys.modules.pop(module, None)
         os.remove(f"{module}.py")
-    assert parcel.open().study.perturbations[0](2) == expected
+    assert packed.unpack().study.settings.perturbations[0](2) == expected
     if name == "file":
         Path("words.txt").write_text("other words")
         with pytest.raises(pp.InputError, match="names the file words"):
-            parcel.open()
+            packed.unpack()
 
 
 def test_another_process_finds_the_same(load):
     here = Fingerprint(load(PROGRAMS["global"]), "f").digest
-    code = "import program, perturbprop.study.fingerprint as p; print(p.Fingerprint(program.f, '').digest)"
+    code = "import program, perturbprop.study.provenance.fingerprint as p; print(p.Fingerprint(program.f, '').digest)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == here
 
 

@@ -4,13 +4,15 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import perturbprop as pp
-from perturbprop.study.plan import Plan
+from perturbprop.study.planning.plan import Plan
+from perturbprop.study.storage.migrations import format_2
 from tests.chat import tiny_chat
 from tests.models import boot, tiny_hf
-from tests.studies import archived, assert_same_tables, cheap, unit_files, watch_units
+from tests.studies import archived, assert_same_tables, cheap, shard_files, watch_shards
 
 TASK = {
     "pairs": (8, 93.991),
@@ -102,17 +104,35 @@ def test_format_1_is_extended_without_mixing_definitions_or_losing_its_numbers(m
     assert earlier.write_report().name == "report.1.html"
 
 
-def test_format_2_gains_its_edits_and_keeps_the_units_that_still_count(tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_earlier_formats_gain_the_arms_of_their_search(tmp_path, version):
+    rows = pp.load_study(unpacked(version, tmp_path)).behavior.frame
+    arms = rows.groupby("perturbation")["arm"].first().to_dict()
+    assert arms == {"hotflip": "attack", "hotflip_control": "control", "typo": ""}
+
+
+@pytest.mark.parametrize(
+    ("stored", "read"), [(["edited", "last"], ["edited_word", "last"]), (["edited", "S2"], ["edited", "S2"])]
+)
+def test_format_2s_role_is_renamed_and_a_users_mark_is_not(stored, read):
+    table = pa.table(
+        {"perturbation": ["typo"] * 2, "rate": [0.1] * 2, "edits": [1] * 2, "seed": [0] * 2, "mark": stored}
+    )
+    assert format_2.upgrade_table("patching", table, None, {})["mark"].to_pylist() == read
+
+
+def test_format_2_gains_its_edits_and_keeps_the_shards_that_still_count(tmp_path, monkeypatch):
     old = pp.load_study(unpacked("2_task", tmp_path))
     assert all(set(frame["edits"]) == {2} for frame in old.frames.values())
     assert old.answers.frame["edited_words"].str.contains("→").all()
+    assert all(set(frame["arm"]) == {""} for frame in old.frames.values())
 
     rows = [{"question": one.text, "choices": one.choices[:3], "answer": 0} for one in pp.load_task("sample", 4)]
     settings = {"task": rows, "perturbations": ["swap", "case"], "edits": 2, "generate": 0}
-    computed = watch_units(monkeypatch)
+    computed = watch_shards(monkeypatch)
     with pytest.warns(UserWarning):
         new = pp.Study(models=tiny_chat("bytes")[0], analyses=["answers", "geometry"], **settings).run(tmp_path)
-    assert {unit.series.kind for unit in computed if unit.series.condition.perturbation == "swap"} == {"answers"}
+    assert {shard.series.analysis for shard in computed if shard.series.condition.perturbation == "swap"} == {"answers"}
     assert new.geometry.summary().groupby("perturbation")["edits"].agg(list).tolist() == [[2] * 3] * 3
     assert_as_archived(pp.load_study(tmp_path / "manifest.1.json"), "2_task")
 
@@ -170,35 +190,39 @@ def test_flipped_bits_and_swapped_files_are_computed_again(model, tmp_path, no_r
     study = cheap(model, analyses=["behavior", "geometry"])
     before, rng = study.run(tmp_path / "whole"), random.Random(0)
     folder = shutil.copytree(before.folder, tmp_path / "damaged")
-    for path in unit_files(folder):
+    for path in shard_files(folder):
         data = bytearray(path.read_bytes())
         data[-rng.randrange(1, min(len(data), 3000))] ^= 1 << rng.randrange(8)  # in the footer
         path.write_bytes(data)
     first, second = sorted(before.folder.glob("units/behavior/*"))
     shutil.copy(first, folder / "units" / "behavior" / second.name)
-    with pytest.warns(UserWarning, match="6 units are missing"):
+    with pytest.warns(UserWarning, match="6 shards are missing"):
         assert not pp.load_study(folder).frames
     assert_same_tables(study.run(folder), before)
 
 
 def test_a_flipped_bit_in_the_footer_of_format_1_is_noticed_or_harmless(tmp_path):
     store = pp.load_study(unpacked(1, tmp_path)).store
-    unit = next(units[0] for series, units in store.units.items() if series.kind == "behavior")
-    path, rng = tmp_path / "units" / "behavior" / f"{unit.key}.parquet", random.Random(0)
-    whole, expected = path.read_bytes(), store.files.read(unit)["behavior"].to_pandas()
+    shard = next(shards[0] for series, shards in store.shards.items() if series.analysis == "behavior")
+    path, rng = tmp_path / "units" / "behavior" / f"{shard.key}.parquet", random.Random(0)
+    whole, expected = path.read_bytes(), store.read(shard)["behavior"].to_pandas()
     for _ in range(300):
         data = bytearray(whole)
         data[-rng.randrange(1, int.from_bytes(whole[-8:-4], "little"))] ^= 1 << rng.randrange(8)
         path.write_bytes(data)
-        if (tables := store.files.read(unit)) is not None:
+        if (tables := store.read(shard)) is not None:
             pd.testing.assert_frame_equal(tables["behavior"].to_pandas(), expected, check_dtype=False)
 
 
-def test_unit_keys_are_pinned():
-    """A changed key makes every user's study compute that unit again."""
+def test_shard_keys_are_pinned():
+    """A changed key makes every user's study compute that shard again."""
     analyses = ["behavior", "geometry", "attention", "patching", "hotflip"]
     study = pp.Study(texts=["one text"], perturbations="typo", analyses=analyses, hotflip={"shortlists": [1]})
-    keys = {(s.kind, s.reads): u[0].key for s, u in Plan(study).units.items() if s.condition[0] != "hotflip_control"}
+    keys = {
+        (s.analysis, s.reads): shard[0].key
+        for s, shard in Plan(study.design).shards.items()
+        if s.condition[0] != "hotflip_control"
+    }
     assert keys == {
         ("pairs", None): "5ab4f720bcbb55ae42e1",
         ("behavior", None): "5d1687057d9e473a82c3",

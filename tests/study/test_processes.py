@@ -14,8 +14,8 @@ import torch
 from distributed import Client, Security
 
 import perturbprop as pp
-from perturbprop.study.cluster import client as cluster
-from tests.studies import assert_same_tables, cheap, dropping, reading, small, unit_files
+from perturbprop.study.running.cluster import client as cluster
+from tests.studies import assert_same_tables, cheap, dropping, reading, shard_files, small
 
 
 def wait_for(condition):
@@ -28,26 +28,31 @@ def wait_for(condition):
 @pytest.mark.slow
 def test_killed_ten_times_during_the_work_and_resumed(study, model_folder, tmp_path):
     context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["perturbprop.study.runner", "transformer_lens.model_bridge"])
-    total, whole = len(unit_files(study.folder)), {}
+    context.set_forkserver_preload(["perturbprop.study.running.runner", "transformer_lens.model_bridge"])
+    total, whole = len(shard_files(study.folder)), {}
     for moment in sorted(rng.sample(range(1, int(0.7 * total)), 10)):
         process = context.Process(target=small(model_folder).run, args=(tmp_path,), kwargs={"progress": False})
-        enough = max(moment, len(unit_files(tmp_path)) + 1)
+        enough = max(moment, len(shard_files(tmp_path)) + 1)
         process.start()
         wait_for(lambda enough=enough: len(list(tmp_path.glob("units/*/*.parquet"))) >= enough)
         time.sleep(rng.random() / 500)
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL
-        with pytest.warns(UserWarning, match="partial: .* units are missing"):  # so the work was not yet done
+        with pytest.warns(UserWarning, match="partial: .* shards are missing"):  # so the work was not yet done
             partial = pp.load_study(tmp_path)
-        files = unit_files(tmp_path)
+        files = shard_files(tmp_path)
         assert whole.items() <= files.items()
-        keys = {u.key for units in partial.store.units.values() for u in units if partial.store.files.is_whole(u)}
+        keys = {
+            shard.key
+            for shards in partial.store.shards.values()
+            for shard in shards
+            if partial.store.files.is_whole(shard)
+        }
         whole = {path: written for path, written in files.items() if path.stem in keys}
     assert partial.write_report().exists()
     assert_same_tables(small(model_folder).run(tmp_path), study)
-    assert whole.items() <= unit_files(tmp_path).items()
+    assert whole.items() <= shard_files(tmp_path).items()
     assert not list(tmp_path.rglob("*.tmp"))
 
 
@@ -101,14 +106,14 @@ def test_a_lost_worker_loses_nothing(client, study, model_folder, tmp_path):
     stored_at_the_kill = []
 
     def kill():
-        wait_for(lambda: len(unit_files(tmp_path)) > 30)
+        wait_for(lambda: len(shard_files(tmp_path)) > 30)
         victim.kill()
-        stored_at_the_kill.append(len(unit_files(tmp_path)))
+        stored_at_the_kill.append(len(shard_files(tmp_path)))
 
     (killer := threading.Thread(target=kill)).start()
     results = small(model_folder, batch_size=3).run(tmp_path, client=client)
     killer.join()
-    assert stored_at_the_kill[0] < len(unit_files(tmp_path))
+    assert stored_at_the_kill[0] < len(shard_files(tmp_path))
     assert_same_tables(results, study)
 
 

@@ -1,4 +1,4 @@
-"""A stored unit is reused only if everything that it came from is the same."""
+"""A stored shard is reused only if everything that it came from is the same."""
 
 import copy
 import hashlib
@@ -15,11 +15,11 @@ from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
 
 import perturbprop as pp
+from perturbprop.analyses.hotflip.analysis import SEARCH_VERSIONS
 from perturbprop.engine import loading
-from perturbprop.study.kinds import attacks
-from perturbprop.study.plan import Plan
+from perturbprop.study.planning.plan import Plan
 from tests.models import DEVICE, boot, save_tiny, tiny_hf, tokenizer
-from tests.studies import archived, cheap, dropping, raise_version, reading, unit_files, watch_units
+from tests.studies import archived, cheap, dropping, raise_version, reading, shard_files, watch_shards
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -43,7 +43,7 @@ def test_another_hook_is_refused_and_the_same_one_resumes(texts, tmp_path, monke
             return found
 
     assert run(0.5) != kl(bridge, texts)
-    computed = watch_units(monkeypatch)
+    computed = watch_shards(monkeypatch)
     for other in (lambda: run(0.6), lambda: run(0.5, layer=2), lambda: cheap(bridge).run(tmp_path)):
         with pytest.raises(pp.InputError, match="other hooks"):
             other()
@@ -97,7 +97,7 @@ def test_a_loaded_model_is_recorded_as_it_is(model_folder, tmp_path):
 
 def test_a_new_attack_is_measured_anew_and_nothing_else_is(model, tmp_path, monkeypatch):
     archived(model).run(tmp_path)
-    computed = watch_units(monkeypatch)
+    computed = watch_shards(monkeypatch)
     levels = {
         (level, name) for level in ("behavior", "geometry", "attention") for name in ("hotflip", "hotflip_control")
     }
@@ -105,7 +105,7 @@ def test_a_new_attack_is_measured_anew_and_nothing_else_is(model, tmp_path, monk
     assert pp.load_study(tmp_path).complete
     with pytest.warns(UserWarning, match="kind attack"):
         results = archived(model).run(tmp_path)
-    assert {(u.series.kind, u.series.condition.perturbation) for u in computed} == {
+    assert {(shard.series.analysis, shard.series.condition.perturbation) for shard in computed} == {
         ("attack", "hotflip"),
         ("shortlist", "hotflip"),
         *levels,
@@ -113,21 +113,24 @@ def test_a_new_attack_is_measured_anew_and_nothing_else_is(model, tmp_path, monk
     assert results.complete
 
     computed.clear()
-    attack = next(units[0] for series, units in reversed(results.store.units.items()) if series.kind == "attack")
+    attack = next(shards[0] for series, shards in reversed(results.store.shards.items()) if series.analysis == "attack")
     (tmp_path / "units" / "hotflip_steps" / f"{attack.key}.parquet").unlink()
     assert archived(model).run(tmp_path).complete
-    assert {(u.series.kind, u.series.condition.perturbation) for u in computed} == {("attack", "hotflip"), *levels}
+    assert {(shard.series.analysis, shard.series.condition.perturbation) for shard in computed} == {
+        ("attack", "hotflip"),
+        *levels,
+    }
 
 
 def test_a_revised_search_changes_its_own_keys_and_no_others(monkeypatch):
     def keys(search):
         study = pp.Study(texts=["one text"], analyses=["behavior", "hotflip"], hotflip={"search": search})
-        return {(series.condition.perturbation, units[0].key) for series, units in Plan(study).units.items()}
+        return {(series.condition.perturbation, shards[0].key) for series, shards in Plan(study.design).shards.items()}
 
     exact, fast = keys("exact"), keys("fast")
-    monkeypatch.setitem(attacks.SEARCH_VERSIONS, "fast", 99)
+    monkeypatch.setitem(SEARCH_VERSIONS, "fast", 99)
     assert keys("exact") == exact
-    assert {name for name, _ in keys("fast") & fast} == set(pp.Study().perturbations)
+    assert {name for name, _ in keys("fast") & fast} == set(pp.Study().design.settings.perturbations)
 
 
 def test_a_table_never_mixes_two_versions(model, tmp_path, monkeypatch):
@@ -146,7 +149,7 @@ def test_an_option_that_the_manifest_lacks_was_at_its_default(model, tmp_path, m
     edit_json(tmp_path / "manifest.json", lambda manifest: manifest["settings"]["patching"].pop("ablation"))
     with pytest.raises(pp.InputError, match="ablation is None there and 'zero' here"):
         cheap(model, analyses="patching", passages=1, patching={"ablation": "zero"}).run(tmp_path)
-    computed = watch_units(monkeypatch)
+    computed = watch_shards(monkeypatch)
     assert "for head " in cheap(model, analyses="patching", passages=1).run(tmp_path).findings[0]
     assert not computed
 
@@ -161,17 +164,19 @@ def test_functions_run_under_their_names_and_again_when_they_change(model, texts
         found = results.patching.select(metric="last_logit").frame.drop(columns="precision")
         pd.testing.assert_frame_equal(found, direct, atol=1e-5)
         assert results.complete
-        redone = {(u.series.kind, u.series.condition.perturbation, u.series.variant) for u in computed}
+        redone = {
+            (shard.series.analysis, shard.series.condition.perturbation, shard.series.variant) for shard in computed
+        }
         computed.clear()
         return redone
 
-    computed = watch_units(monkeypatch)
+    computed = watch_shards(monkeypatch)
     everything = run("e", 5)
     assert not run("e", 5)
     with pytest.warns(UserWarning, match="metric last_logit"):
         assert run("e", 6) == {("patching", "drop", "last_logit")}
     with pytest.warns(UserWarning, match="perturbation drop"):
-        assert run("t", 6) == {unit for unit in everything if unit[1] == "drop"}
+        assert run("t", 6) == {shard for shard in everything if shard[1] == "drop"}
 
 
 def test_a_function_with_randomness_of_its_own_is_refused_and_can_be_replaced(model, tmp_path):
@@ -222,8 +227,8 @@ def test_a_folder_named_like_a_hub_model_is_that_folder(publish, model_folder, t
     study = pp.Study.from_toml(file)
     (record,) = study.run("out").manifest["models"].values()
     assert (record["weights"], record["commit"]) == (pp.load_model(model_folder).weight_hash(), None)
-    assert len(unit_files(Path("out"))) == 3
-    (source,) = Plan(study).sources.values()
+    assert len(shard_files(Path("out"))) == 3
+    (source,) = Plan(study.design).sources.values()
     monkeypatch.chdir("out")  # as a worker that was started elsewhere
     assert source.load().n_layers == 3
     shutil.rmtree(tmp_path / folder)

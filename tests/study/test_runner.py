@@ -9,10 +9,10 @@ import pytest
 from scipy import stats
 
 import perturbprop as pp
-from perturbprop.study.storage.unit_files import UnitFiles
+from perturbprop.study.storage.shard_files import ShardFiles
 from perturbprop.study.storage.writer import locked
 from tests.models import boot, save_tiny, tiny, tiny_hf
-from tests.studies import assert_same_tables, cheap, small, unit_files, watch_units
+from tests.studies import assert_same_tables, cheap, shard_files, small, watch_shards
 
 
 def test_a_study_gives_what_the_python_calls_give(study, model_folder, texts):
@@ -35,13 +35,13 @@ def test_a_study_gives_what_the_python_calls_give(study, model_folder, texts):
 def test_adding_computes_only_what_is_new(model_folder, tmp_path, monkeypatch, no_report):
     out, other = tmp_path / "out", save_tiny(tmp_path / "other", "llama")
     cheap(model_folder, passages=9).run(out)
-    before, computed = unit_files(out), watch_units(monkeypatch)
+    before, computed = shard_files(out), watch_shards(monkeypatch)
     cheap(model_folder, passages=4).run(out)
     assert not computed
     larger = cheap([model_folder, other], rates=[0.3, 0.5], analyses=["behavior", "geometry"])
     results = larger.run(out)
     assert len(computed) == 2 * 2 * 3 * 2 - 2  # all but the first group's pairs and behavior
-    assert before.items() <= unit_files(out).items()
+    assert before.items() <= shard_files(out).items()
     assert_same_tables(results, larger.run(tmp_path / "fresh"))
 
 
@@ -81,22 +81,22 @@ def test_a_second_writer_and_a_foreign_folder_are_refused(model_folder, tmp_path
 @pytest.mark.parametrize(
     "damage", [lambda data: data[: len(data) // 2], lambda data: data[:60] + bytes(200) + data[260:]]
 )
-def test_a_damaged_unit_loses_no_other(study, model_folder, tmp_path, damage, no_report):
+def test_a_damaged_shard_loses_no_other(study, model_folder, tmp_path, damage, no_report):
     shutil.copytree(study.folder, tmp_path, dirs_exist_ok=True)
     victim = min(tmp_path.glob("units/attention/*"))
     victim.write_bytes(damage(victim.read_bytes()))
-    before = unit_files(tmp_path)
+    before = shard_files(tmp_path)
     with pytest.warns(UserWarning, match="1 attention"):
         assert len(pp.load_study(tmp_path).behavior.frame) == len(study.behavior.frame)
     assert_same_tables(small(model_folder).run(tmp_path), study)
-    assert [path for path, changed in unit_files(tmp_path).items() if changed != before[path]] == [victim]
+    assert [path for path, changed in shard_files(tmp_path).items() if changed != before[path]] == [victim]
 
 
-def test_a_full_disk_loses_no_unit(model_folder, tmp_path, monkeypatch, no_report):
-    write, room = Path.write_bytes, iter([True] * 4)
+def test_a_full_disk_loses_no_shard(model_folder, tmp_path, monkeypatch, no_report):
+    write, room = Path.write_bytes, iter([True])
 
     def filling(path, data):
-        if not next(room, False):
+        if path.parent.name == "behavior" and not next(room, False):
             write(path, data[:4])
             raise OSError(errno.ENOSPC, "No space left on device")
         write(path, data)
@@ -136,7 +136,7 @@ def test_sweeps_that_need_all_passages_match_one_call(model, texts, tmp_path, sw
 
 def test_dry_run_measures_and_writes_nothing(study, model_folder, tmp_path):
     estimate = small(model_folder).dry_run(tmp_path / "out")
-    assert set(estimate["analysis"]) == {"compare", "heads", "patching", "attack", "shortlist"}
+    assert set(estimate["analysis"]) == {"pairs", "compare", "heads", "patching", "attack", "shortlist"}
     assert (estimate["seconds"] > 0).all()
     assert not (tmp_path / "out").exists()
     assert small(model_folder).dry_run(study.folder).empty
@@ -147,9 +147,9 @@ def test_seeds_are_added_later_and_a_passage_counts_once(model, texts, tmp_path,
     settings = {"analyses": ["behavior", "geometry", "attention", "patching", "hotflip"], "patching": {"layers": 2}}
     settings |= {"hotflip": {"passages": 2, "candidates": 2, "rates": 0.1}}
     cheap(model, seed=2, **settings).run(tmp_path)
-    computed = watch_units(monkeypatch)
+    computed = watch_shards(monkeypatch)
     results = cheap(model, seeds=[0, 1, 2], **settings).run(tmp_path)
-    assert {unit.series.condition.seed for unit in computed} == {0, 1}
+    assert {shard.series.condition.seed for shard in computed} == {0, 1}
     for name, frame in results.frames.items():
         assert set(frame["seed"]) == ({0} if name == "head_scores" else {0, 1, 2}), name
 
@@ -174,7 +174,7 @@ def test_token_ids_as_answers_need_one_tokenizer(model, tmp_path, no_report):
     other, alike = boot(tiny_hf("gpt2"), "other", vocabulary=1500), tiny("llama")[0]
     with pytest.raises(pp.InputError, match="different tokenizers"):
         pp.Study(models=[model, other], **settings).run(tmp_path)
-    assert not unit_files(tmp_path)
+    assert not shard_files(tmp_path)
     results = pp.Study(models=[model, alike], **settings).run(tmp_path)
     direct = pp.patch(model, pp.Pairs.from_texts(model, "the cat sat on", "the dog sat on"), pp.LogitDiff(5, 7))
     found = results.patching.select(model=model.name).frame
@@ -192,7 +192,7 @@ def test_a_run_leaves_no_stale_table_or_temporary_file(model, tmp_path, monkeypa
     for path in (*litter, tmp_path / ".mine.tmp"):
         path.touch()
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(UnitFiles, "write", Mock(side_effect=KeyboardInterrupt))
+        patched.setattr(ShardFiles, "write", Mock(side_effect=KeyboardInterrupt))
         cheap(model, analyses="geometry", rates=0.5).run(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} - {".lock"} == {"manifest.json", "units", ".mine.tmp"}
     assert not any(path.exists() for path in litter)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import perturbprop as pp
-from perturbprop.study.plan import Plan
+from perturbprop.study.planning.plan import Plan
 from tests.studies import dropping, reading
 
 DATA = Path(__file__).parents[2] / "data"
@@ -11,7 +11,7 @@ DATA = Path(__file__).parents[2] / "data"
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("*.toml")), ids=lambda path: path.name)
 def test_example_studies_are_valid(path):
-    assert Plan(pp.Study.from_toml(path)).units
+    assert Plan(pp.Study.from_toml(path).design).shards
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_study_file_names_every_column(tmp_path):
     (tmp_path / "p.csv").write_text("w,x,y,z\none,two, a, b\n")
     keys = 'pairs = "p.csv"\nclean = "x"\nperturbed = "w"\ncorrect = "z"\nincorrect = "y"'
     (tmp_path / "study.toml").write_text(keys)
-    columns = Plan(pp.Study.from_toml(tmp_path / "study.toml")).columns
+    columns = Plan(pp.Study.from_toml(tmp_path / "study.toml").design).columns
     assert columns == {"clean": ["two"], "perturbed": ["one"], "correct": [" b"], "incorrect": [" a"]}
 
 

@@ -8,10 +8,10 @@ from distributed import Client
 import perturbprop as pp
 from perturbprop.analyses.patching import sweep
 from perturbprop.cli import main
-from perturbprop.study import plan
-from perturbprop.study.cluster import client as cluster
+from perturbprop.study.planning import plan
+from perturbprop.study.running.cluster import client as cluster
 from tests.chat import tiny_chat
-from tests.studies import HOSTILE, assert_same_tables, watch_units
+from tests.studies import HOSTILE, assert_same_tables, watch_shards
 
 ROWS = [
     {"question": one.text, "choices": one.choices[:2], "answer": 0, "keyword": word}
@@ -57,7 +57,7 @@ def test_a_study_gives_what_the_calls_give_and_resumes(folder, tmp_path, monkeyp
     assert study.findings[0].startswith(f"Accuracy is {answers.frame['correct_clean'].mean():.1%}")
     assert any("broken questions" in line for line in study.findings)
 
-    computed = watch_units(monkeypatch)
+    computed = watch_shards(monkeypatch)
     asking(folder).run(tmp_path, progress=False)
     assert computed == []
     for change in ({"edits": 2}, {"template": "Q: {question}"}, {"only": None}, {"chat": True}):
@@ -145,11 +145,11 @@ def test_bad_settings(settings, message, tmp_path):
 def test_prompts_of_another_date_are_never_mixed_in(folder, tmp_path, monkeypatch, no_report):
     study = pp.Study(models=folder, task=ROWS[:2], chat=True, perturbations="swap", analyses="answers")
     study.run(tmp_path, progress=False)
-    computed = watch_units(monkeypatch)
+    computed = watch_shards(monkeypatch)
     monkeypatch.setattr(plan, "CHAT_DATE", datetime(2030, 1, 1))
     with pytest.warns(UserWarning, match="chat date"):
         study.run(tmp_path, progress=False)
-    assert {unit.series.kind for unit in computed} == {"pairs", "answers"}
+    assert {shard.series.analysis for shard in computed} == {"pairs", "answers"}
 
 
 def test_a_study_whose_whole_table_is_too_large_is_refused(model, tmp_path, monkeypatch):

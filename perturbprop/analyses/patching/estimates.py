@@ -1,99 +1,138 @@
-"""Estimating every patch at once, as (other value - own value) . gradient."""
+"""Attribution patching: estimates every patch at once, as (other value - own value) · gradient."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.analyses.patching.exact import Target, Values
+from perturbprop.analyses.patching.exact import CellValues, Target
 from perturbprop.analyses.patching.trial import Trial
-from perturbprop.engine.activations import spans_keys
-from perturbprop.engine.base import Engine, Trace
+from perturbprop.engine.activations import Run, spans_keys
+from perturbprop.engine.architecture import node_counts
+from perturbprop.engine.base import BackwardPass, Engine
 from perturbprop.engine.batch import Row
 from perturbprop.engine.patches import Patch, by_position
 from perturbprop.graph.edges import INPUT
+from perturbprop.graph.sites import Site
+from perturbprop.inputs.pairs.pair import Side
 
 
-def traced(
+def backward_passes(
     engine: Engine, trials: Sequence[Trial], names: Sequence[str], steps: int | None
-) -> Iterator[tuple[Trial, list[Trace]]]:
-    """The gradients of each trial that has something to patch, in the run that is patched.
+) -> Iterator[tuple[Trial, list[BackwardPass]]]:
+    """Yields the gradients, in the run that is patched, of each trial that has something to patch.
 
-    With `steps` there are so many traces, to be averaged (Hanna et al. 2024). Their input embeddings lie 0, 1, ...,
-    steps - 1 parts in `steps` of the way from the other side's to the run's own.
+    With `steps` there are so many passes, whose gradients are to be averaged (Hanna et al. 2024). Their input
+    embeddings lie 0, 1, ..., steps - 1 parts in `steps` of the way from the other side's to the run's own.
     """
-    rows, owners, scorings = [], [], []
+    rows = []
+    scorings = []
+    trial_of_row = []
     for trial in trials:
-        if not len(trial.active) or not trial.scored:
-            continue
-        into, tokens = trial.spec.into, trial.pair.tokens[trial.spec.into]
-        first = 0 if any(map(spans_keys, names)) else int((trial.active if steps is None else trial.aligned)[0, into])
-        # If the perturbed side has not been run, this is its run, and it resumes the clean one.
-        base = trial.runs.get(into, trial.runs[0])
-        start = first if into in trial.runs else min(first, trial.pair.shared)
-        own = [Row(tokens, base, start)]
-        if steps is not None:
-            own = [Row(tokens, base, start, 0, [_between(trial, step / steps)]) for step in range(steps)]
-        rows += own
-        owners += [trial] * len(own)
-        scorings += [trial.scoring(into, base)] * len(own)
-    found: dict[Trial, list[Trace]] = defaultdict(list)
-    for index, trace in engine.traces(rows, scorings, names):
-        found[trial := owners[index]].append(trace)
-        if len(found[trial]) == (steps or 1):
-            yield trial, found.pop(trial)
+        if len(trial.patched_positions) and trial.scored:
+            # If the perturbed side has not been run, this is its run, and it resumes the clean one.
+            base = trial.runs.get(trial.side, trial.runs[Side.CLEAN])
+            own_rows = _rows(trial, base, names, steps)
+            rows += own_rows
+            scorings += [trial.scoring(trial.side, base)] * len(own_rows)
+            trial_of_row += [trial] * len(own_rows)
+
+    finished: dict[Trial, list[BackwardPass]] = defaultdict(list)
+    for index, backward in engine.backward_passes(rows, scorings, names):
+        trial = trial_of_row[index]
+        finished[trial].append(backward)
+        if len(finished[trial]) == (steps or 1):
+            yield trial, finished.pop(trial)
 
 
-def _between(trial: Trial, share: float) -> Patch:
-    """The embeddings that lie this share of the way from the other side's to the run's own."""
-    rows, into = trial.aligned, trial.spec.into
-    other, own = (trial.runs[side].activations[INPUT.hook][rows[:, side]] for side in (1 - into, into))
-    return Patch(INPUT, rows[:, into], other.lerp(own, share), np.arange(len(rows)))
+def _rows(trial: Trial, base: Run, names: Sequence[str], steps: int | None) -> list[Row]:
+    tokens = trial.pair.tokens[trial.side]
+    # Integration changes every embedding that differs, and not only those at the patched positions.
+    changed = trial.patched_positions if steps is None else trial.differing
+    start = 0 if any(map(spans_keys, names)) else int(changed[0, trial.side])
+    if trial.side not in trial.runs:
+        start = min(start, trial.pair.shared_prefix)
+    if steps is None:
+        return [Row(tokens, base, start)]
+    return [Row(tokens, base, start, stage=0, patches=[_interpolation(trial, step / steps)]) for step in range(steps)]
 
 
-class Estimates:
-    """Each target's patch at each place, to first order, from one backward pass a metric."""
+def _interpolation(trial: Trial, share: float) -> Patch:
+    """Returns the patch that sets the embeddings this share of the way from the other side's to the run's own."""
 
-    def __init__(self, engine: Engine, targets: Sequence[Target], counts: dict[str, int], steps: int | None) -> None:
-        self.engine, self.steps, self.size = engine, steps, len(targets)
-        self.sites = {node.hook: node.site for target in targets for node in target}
-        # The estimates of all nodes of these sites lie side by side, and a target's is the sum over its own nodes.
-        widths = [counts[site.unit] if site.unit else 1 for site in self.sites.values()]
-        offsets = dict(zip(self.sites, np.cumsum([0, *widths]).tolist(), strict=False))
-        members = [
-            (index, offsets[node.hook] + (node.unit or 0)) for index, nodes in enumerate(targets) for node in nodes
-        ]
-        self.owners, self.members = np.array(members).T
+    def embeddings(side: Side) -> Float[Tensor, "pos d_model"]:
+        return trial.runs[side].activations[INPUT.hook][trial.differing[:, side]]
 
-    def __call__(self, trials: Sequence[Trial]) -> list[Values]:
+    between = embeddings(trial.side.other).lerp(embeddings(trial.side), share)
+    return Patch(INPUT, trial.differing[:, trial.side], between, np.arange(len(between)))
+
+
+class NodeEstimates:
+    """Estimates each target's patch at each place, to first order, from one backward pass for each metric.
+
+    Every node of the targets' sites is estimated, and a target's estimate is the sum over its own nodes.
+    """
+
+    def __init__(self, engine: Engine, targets: Sequence[Target], steps: int | None) -> None:
+        self.engine = engine
+        self.steps = steps
+        self.n_targets = len(targets)
+        self.sites: dict[str, Site] = {node.hook: node.site for target in targets for node in target}
+
+        # The estimates of all those nodes lie side by side, and each hook's begin at its offset.
+        counts = node_counts(engine.bridge)
+        offsets = {}
+        n_nodes = 0
+        for hook, site in self.sites.items():
+            offsets[hook] = n_nodes
+            n_nodes += counts[site.divided_into] if site.divided_into else 1
+        self.target_indices = np.array([index for index, target in enumerate(targets) for _ in target])
+        self.node_indices = np.array([offsets[node.hook] + (node.number or 0) for target in targets for node in target])
+
+    def __call__(self, trials: Sequence[Trial]) -> list[CellValues]:
         changes = {}
-        for trial, traces in traced(self.engine, trials, list(self.sites), self.steps):
-            changes[trial] = self._changes(trial, traces)
-            if trial.spec.into not in trial.runs:
-                trial.baselines[trial.spec.into, trial.columns] = traces[0].scores[: len(trial.columns)].cpu()
-        found = [np.tile(trial.baselines[trial.spec.into], (self.size, len(trial.places), 1)) for trial in trials]
-        for trial, values in zip(trials, found, strict=True):
-            if trial in changes:
-                total = np.zeros((*values.shape[:2], len(trial.columns)))
-                np.add.at(total, self.owners, changes[trial].cpu().numpy()[self.members])
-                values[..., trial.columns] += total
-        return found
+        for trial, passes in backward_passes(self.engine, trials, list(self.sites), self.steps):
+            changes[trial] = self._changes(trial, passes)
+            if trial.side not in trial.runs:  # this pass was that side's unpatched run
+                trial.baselines[trial.side, trial.scored_columns] = passes[0].scores[: len(trial.scored)].cpu()
 
-    def _changes(self, trial: Trial, traces: Sequence[Trace]) -> Float[Tensor, "node place score"]:
-        into, parts = trial.spec.into, []
-        positions = torch.from_numpy(trial.active[:, into] - traces[0].start)
-        for name, site in self.sites.items():
-            source, places = trial.source(name, trial.active)
-            if self.steps is None:
-                own, gradient = by_position(site, traces[0].activations[name])[positions], traces[0].gradients[name]
-            else:
-                own = by_position(site, trial.runs[into].activations[name])[trial.active[:, into]]
-                gradient = torch.stack([trace.gradients[name] for trace in traces]).mean(0)
-            step = by_position(site, source)[places].float() - own
-            product = by_position(site, gradient)[: len(trial.columns), positions] * step
-            parts.append(product.reshape(*product.shape[:2], product.shape[2] if site.unit else 1, -1).sum(-1))
-        inside = np.stack([np.isin(trial.active[:, into], rows[:, into]) for rows in trial.places.values()])
-        return torch.einsum("srn,pr->nps", torch.cat(parts, -1), torch.from_numpy(inside).to(parts[0]))
+        all_values = []
+        for trial in trials:
+            values = trial.unpatched_values(self.n_targets)
+            if trial in changes:
+                by_target = np.zeros((self.n_targets, len(trial.places), len(trial.scored)))
+                np.add.at(by_target, self.target_indices, changes[trial].cpu().numpy()[self.node_indices])
+                values[..., trial.scored_columns] += by_target
+            all_values.append(values)
+        return all_values
+
+    def _changes(self, trial: Trial, passes: Sequence[BackwardPass]) -> Float[Tensor, "node place metric"]:
+        by_node = torch.cat([self._changes_at_site(trial, passes, hook) for hook in self.sites], dim=-1)
+        patched = trial.patched_positions[:, trial.side]
+        membership = np.stack([np.isin(patched, positions[:, trial.side]) for positions in trial.places.values()])
+        return einsum(
+            by_node, torch.from_numpy(membership).to(by_node), "metric pos node, place pos -> node place metric"
+        )
+
+    def _changes_at_site(
+        self, trial: Trial, passes: Sequence[BackwardPass], hook: str
+    ) -> Float[Tensor, "metric pos node"]:
+        site = self.sites[hook]
+        positions = trial.patched_positions[:, trial.side]
+        columns = torch.from_numpy(positions - passes[0].start)
+        if self.steps is None:
+            own = by_position(site, passes[0].activations[hook])[columns]
+            gradient = passes[0].gradients[hook]
+        else:
+            own = by_position(site, trial.runs[trial.side].activations[hook])[positions]
+            gradient = torch.stack([backward.gradients[hook] for backward in passes]).mean(0)
+        source, source_positions = trial.source(hook, trial.patched_positions)
+        difference = by_position(site, source)[source_positions].float() - own
+        product = by_position(site, gradient)[: len(trial.scored), columns] * difference
+        n_metrics, n_positions = product.shape[:2]
+        n_nodes = product.shape[2] if site.divided_into else 1
+        return product.reshape(n_metrics, n_positions, n_nodes, -1).sum(-1)

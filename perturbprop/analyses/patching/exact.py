@@ -1,116 +1,183 @@
-"""Exact patching: running the model once for each cell of each pair."""
+"""Exact patching: runs the model once for each cell of each pair.
+
+Each such run resumes the unpatched one, at the first patched position and the first patched layer.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from perturbprop.analyses.patching.trial import Place, Rows, Trial
+from perturbprop.analyses.patching.trial import Place, PositionPairs, Trial
 from perturbprop.engine.base import Engine
 from perturbprop.engine.batch import Intervention, Row
-from perturbprop.engine.low_precision.differences import NAME, LowPrecision
+from perturbprop.engine.low_precision.differences import NAME as LOW_PRECISION_NAME
+from perturbprop.engine.low_precision.differences import LowPrecision
 from perturbprop.engine.low_precision.sweep import score_near
 from perturbprop.engine.memory import in_batches
+from perturbprop.engine.scoring import Scoring
 from perturbprop.graph.sites import Node
+from perturbprop.inputs.pairs.pair import Side
 
-Values = Float[np.ndarray, "target place metric"]
-Target = tuple[Any, ...]  # what is patched at once: nodes, or edges
-Chosen = Callable[[int, Place], bool]
+type CellValues = Float[np.ndarray, "target place metric"]
+type Target = tuple[Any, ...]  # what is patched at once: some nodes, some edges, or one mask of edges
+type CellFilter = Callable[[int, Place], bool]  # says whether to run the target with this index at this place
+type MakePatches = Callable[[Trial, Target, PositionPairs], list[Intervention]]
+type _CellRows = Mapping[tuple[int, int], Row]  # by the indices of a target and of a place
+
+# bfloat16 differences have a fixed cost for each pair, which pays off from this many cells and scored positions on.
+_FEWEST_CELLS_FOR_LOW_PRECISION = 16
+_FEWEST_POSITIONS_FOR_LOW_PRECISION = 24
+_MOST_CONTINUATIONS_AT_ONCE = 48
 
 
-def node_patches(trial: Trial, target: Target, rows: Rows) -> list[Intervention]:
-    return [trial.patch(node, rows) for node in target]
+def every_cell(target: int, place: Place) -> bool:
+    return True
 
 
-class Exact:
-    """Scores each target at each place of a few trials. Their rows share batches, of at most `positions`."""
+def node_patches(trial: Trial, target: Target, positions: PositionPairs) -> list[Intervention]:
+    return [trial.patch(node, positions) for node in target]
+
+
+class _WaitingCell(NamedTuple):
+    """A run that shares its batch with other trials', and where its scores go."""
+
+    row: Row
+    scoring: Scoring
+    values: Float[np.ndarray, " metric"]
+    columns: list[int]
+
+
+class ExactPatching:
+    """Scores each target at each place of a few trials.
+
+    Args:
+        engine: Runs the model.
+        targets: What is patched.
+        precision: Whether bfloat16 differences may be used where they pay (`auto`), must be, or must not be.
+        generate: The length of a continuation, for a metric that reads one.
+        is_chosen: Says which cells are run. The others keep their baseline.
+        make_patches: Gives the interventions of a target.
+        batch_positions: The most positions of one batch, if that must be fewer than the engine's.
+
+    Attributes:
+        precision_used: The lowest precision that any cell has been run in.
+    """
 
     def __init__(
         self,
         engine: Engine,
         targets: Sequence[Target],
         precision: str = "float32",
-        generate: int = 32,
-        chosen: Chosen = lambda *_: True,
-        patches: Callable[[Trial, Target, Rows], list[Intervention]] = node_patches,
-        positions: int | None = None,
+        generate: int = 0,
+        is_chosen: CellFilter = every_cell,
+        make_patches: MakePatches = node_patches,
+        batch_positions: int | None = None,
     ) -> None:
-        self.engine, self.targets, self.generate, self.chosen, self.patches = engine, targets, generate, chosen, patches
-        self.low, self.failures = LowPrecision.of(engine, precision), Counter[Hashable]()
-        self.precision, self.positions = engine.precision, positions
+        self.engine = engine
+        self.targets = targets
+        self.generate = generate
+        self.is_chosen = is_chosen
+        self.make_patches = make_patches
+        self.batch_positions = batch_positions
+        self.low_precision = LowPrecision.of(engine, precision)
+        self.low_precision_failures = Counter[Hashable]()
+        self.precision_used = engine.precision
 
-    def __call__(self, trials: Sequence[Trial]) -> list[Values]:
-        found, waiting = [], []
+    def __call__(self, trials: Sequence[Trial]) -> list[CellValues]:
+        all_values = []
+        waiting: list[_WaitingCell] = []
         for trial in trials:
-            cells = self._cells(trial)
-            continued = self._continued(trial, list(cells.values()))
-            values = np.tile(trial.baselines[trial.spec.into], (len(self.targets), len(trial.places), 1))
-            found.append(values)
-            for column, distances in continued.items():
-                for cell, score in zip(cells, distances, strict=True):
-                    values[(*cell, column)] = score
-            if not cells or not trial.scored:
+            rows = self._rows(trial)
+            # This also sets those metrics' baselines, so it must come before the values are filled with them.
+            continuation_scores = self._score_continuations(trial, list(rows.values()))
+            values = trial.unpatched_values(len(self.targets))
+            all_values.append(values)
+            for column, scores in continuation_scores.items():
+                for cell, score in zip(rows, scores, strict=True):
+                    values[cell][column] = score
+            if not rows or not trial.scored:
                 continue
-            scoring = trial.scoring(trial.spec.into, trial.runs[trial.spec.into])
-            if self.low is not None and self._suits(trial, cells, scoring.read):
-                self.precision, names = NAME, list(trial.places)
-                scores = score_near(
-                    self.low, [*cells.values()], scoring, [(t, names[p]) for t, p in cells], self.failures
-                )
-                for cell, own in zip(cells, scores, strict=True):
-                    values[cell][trial.columns] = own
+            scoring = trial.scoring(trial.side, trial.runs[trial.side])
+            if self._suits_low_precision(trial, rows, scoring):
+                self._score_in_low_precision(trial, rows, scoring, values)
             else:
-                waiting += [(row, scoring, values[cell], trial.columns) for cell, row in cells.items()]
-        if waiting:
-            rows, scorings, outputs, columns = zip(*waiting, strict=True)
-            for output, own, row_scores in zip(
-                outputs, columns, self.engine.score(rows, scorings, self.positions), strict=True
-            ):
-                output[own] = row_scores[: len(own)]
-        return found
+                waiting += [
+                    _WaitingCell(row, scoring, values[cell], trial.scored_columns) for cell, row in rows.items()
+                ]
 
-    def _cells(self, trial: Trial) -> dict[tuple[int, int], Row]:
-        """The run of each target and place. Those that can change nothing have none."""
-        base, cells = trial.runs[trial.spec.into], {}
-        for place, (name, rows) in enumerate(trial.places.items()):
-            for index, target in enumerate(self.targets) if len(rows) else ():
-                if target and self.chosen(index, name):
-                    patches = self.patches(trial, target, rows)
-                    start, stage = min(patch.first for patch in patches), min(patch.stage for patch in patches)
-                    cells[index, place] = Row(base.tokens, base, start, stage, patches)
-        return cells
+        waiting_scores = self.engine.score(
+            [cell.row for cell in waiting], [cell.scoring for cell in waiting], self.batch_positions
+        )
+        for waiting_cell, own_scores in zip(waiting, waiting_scores, strict=True):
+            waiting_cell.values[waiting_cell.columns] = own_scores[: len(waiting_cell.columns)]
+        return all_values
 
-    def _suits(self, trial: Trial, cells: dict[tuple[int, int], Row], read: np.ndarray) -> bool:
+    def _rows(self, trial: Trial) -> _CellRows:
+        """Returns the run of each cell. One that can change nothing has none."""
+        base = trial.runs[trial.side]
+        rows = {}
+        for place_index, (place, positions) in enumerate(trial.places.items()):
+            if not len(positions):
+                continue
+            for target_index, target in enumerate(self.targets):
+                if target and self.is_chosen(target_index, place):
+                    patches = self.make_patches(trial, target, positions)
+                    start = min(patch.first for patch in patches)
+                    stage = min(patch.stage for patch in patches)
+                    rows[target_index, place_index] = Row(base.tokens, base, start, stage, patches)
+        return rows
+
+    def _suits_low_precision(self, trial: Trial, rows: _CellRows, scoring: Scoring) -> bool:
         """bfloat16 differences serve many single heads, whose effects are small, scored over many positions."""
-        assert self.low is not None
-        start, targets = min(row.start for row in cells.values()), [self.targets[index] for index, _ in cells]
-        if not all(m.averaged for m in trial.scored) or not all(isinstance(one, Node) for t in targets for one in t):
+        if self.low_precision is None or not all(metric.is_smooth_mean for metric in trial.scored):
             return False
-        small = all(len(target) == 1 and target[0].component == "head" for target in targets)
-        pays = small and len(cells) >= 16 and int((read >= start).sum()) >= 24
-        length = len(trial.pair.tokens[trial.spec.into]) - start
-        return (self.low.forced or pays) and self.low.fits(length, len(trial.scored))
+        targets = [self.targets[target_index] for target_index, _ in rows]
+        if not all(isinstance(part, Node) for target in targets for part in target):
+            return False
+        start = min(row.start for row in rows.values())
+        pays_off = (
+            all(len(target) == 1 and target[0].component == "head" for target in targets)
+            and len(rows) >= _FEWEST_CELLS_FOR_LOW_PRECISION
+            and (scoring.read >= start).sum() >= _FEWEST_POSITIONS_FOR_LOW_PRECISION
+        )
+        length = len(trial.pair.tokens[trial.side]) - start
+        return bool(self.low_precision.forced or pays_off) and self.low_precision.fits(length, len(trial.scored))
 
-    def _continued(self, trial: Trial, rows: Sequence[Row]) -> dict[int, list[float]]:
-        """By column, the scores of the metrics that read a continuation. Their baselines are filled in too."""
-        metrics = {column: one.of_continuations for column, one in enumerate(trial.metrics) if one.of_continuations}
-        if not metrics:
+    def _score_in_low_precision(self, trial: Trial, rows: _CellRows, scoring: Scoring, values: CellValues) -> None:
+        assert self.low_precision is not None
+        self.precision_used = LOW_PRECISION_NAME
+        # Under these keys, a cell that failed in low precision is recognised in later pairs.
+        places = list(trial.places)
+        keys = [(target_index, places[place_index]) for target_index, place_index in rows]
+        scores = score_near(self.low_precision, list(rows.values()), scoring, keys, self.low_precision_failures)
+        for cell, own_scores in zip(rows, scores, strict=True):
+            values[cell][trial.scored_columns] = own_scores
+
+    def _score_continuations(self, trial: Trial, rows: Sequence[Row]) -> dict[int, list[float]]:
+        """Returns, by column, each row's score under the metrics that read a continuation, and sets their baselines."""
+        measures = {index: one.of_continuations for index, one in enumerate(trial.metrics) if one.of_continuations}
+        if not measures:
             return {}
-        engine, pair = self.engine, trial.pair
+        engine = self.engine
         # Both sides get the steps that the longer has room for.
-        steps = min(self.generate, engine.context + 1 - max(map(len, pair.tokens)))
+        steps = min(self.generate, engine.context + 1 - trial.pair.longest)
 
-        def work(batch: Sequence[Row]) -> list[list[int]]:
-            return engine.generate(engine.run([row._replace(stage=None) for row in batch], engine.prefix_names), steps)
+        def continue_patched(batch: Sequence[Row]) -> list[list[int]]:
+            # The KV cache needs every layer, so these runs cannot resume at a later one.
+            prefills = engine.run([row._replace(stage=None) for row in batch], engine.prefix_names)
+            return engine.generate(prefills, steps)
 
-        size = min(48, engine.fitting(2 * engine.kept_floats(max(map(len, pair.tokens)) + steps, engine.prefix_names)))
-        texts = engine.generate([trial.runs[0], trial.runs[1]], steps)
-        texts += [text for batch in in_batches(rows, size, work) for text in batch]
-        scores = {
-            i: [score(pair, texts[0], text, engine.stop_tokens) for text in texts] for i, score in metrics.items()
-        }
-        for column, own in scores.items():
-            trial.baselines[:, column] = own[:2]
-        return {column: own[2:] for column, own in scores.items()}
+        floats_per_row = 2 * engine.kept_floats(trial.pair.longest + steps, engine.prefix_names)
+        batch_size = min(_MOST_CONTINUATIONS_AT_ONCE, engine.fitting(floats_per_row))
+        unpatched = engine.generate([trial.runs[side] for side in Side], steps)
+        patched = [tokens for batch in in_batches(rows, batch_size, continue_patched) for tokens in batch]
+
+        clean = unpatched[Side.CLEAN]
+        scores = {}
+        for column, measure in measures.items():
+            trial.baselines[:, column] = [measure(trial.pair, clean, one, engine.stop_tokens) for one in unpatched]
+            scores[column] = [measure(trial.pair, clean, one, engine.stop_tokens) for one in patched]
+        return scores

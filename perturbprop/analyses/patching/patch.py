@@ -1,31 +1,35 @@
-"""`patch`: one node at a time or several together; exact, estimated or screened."""
+"""`patch`: patches one node at a time or several together, exactly, by estimates, or by screening."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from perturbprop.analyses.patching.edges import EdgeEstimates, exact_work
-from perturbprop.analyses.patching.estimates import Estimates
-from perturbprop.analyses.patching.exact import Chosen, Exact, Target
-from perturbprop.analyses.patching.paths import paths
-from perturbprop.analyses.patching.screening import merge_verified, screen
-from perturbprop.analyses.patching.specification import Ablation, Direction, Specification
-from perturbprop.analyses.patching.stream import Stream
-from perturbprop.analyses.patching.sweep import Sweep, Work, check_rows
-from perturbprop.engine.architecture import unit_counts
-from perturbprop.engine.model import PRECISIONS, ModelLike, Precision, as_model
-from perturbprop.errors import InputError, check_choice, check_count
+from perturbprop.analyses.patching.edge_estimates import EdgeEstimates
+from perturbprop.analyses.patching.edge_patches import exact_edge_procedure
+from perturbprop.analyses.patching.estimates import NodeEstimates
+from perturbprop.analyses.patching.exact import CellFilter, ExactPatching, every_cell
+from perturbprop.analyses.patching.options import Ablation, Direction, PatchOptions
+from perturbprop.analyses.patching.residual_stream import ResidualStream
+from perturbprop.analyses.patching.result import Patching
+from perturbprop.analyses.patching.screening import cells_to_verify, with_exact_values
+from perturbprop.analyses.patching.sweep import Procedure, Sweep, check_row_count
+from perturbprop.analyses.patching.targets import Targets
+from perturbprop.engine.architecture import node_counts
+from perturbprop.engine.base import Engine
+from perturbprop.engine.model import PRECISIONS, Model, ModelLike, Precision, as_model
+from perturbprop.errors import InputError, check_choice
 from perturbprop.graph.edges import INPUT
 from perturbprop.graph.sites import Component, Method, Node
 from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.metrics.given import MetricLike
-from perturbprop.results.patching import Patching
+from perturbprop.options import GenerationOptions, takes
 
-Units = int | Sequence[int] | Sequence[tuple[int, int]]
+type _HeadsOrNeurons = int | Sequence[int] | Sequence[tuple[int, int]]
 
 
+@takes(PatchOptions, GenerationOptions)
 def patch(
     model: ModelLike,
     pairs: Pairs,
@@ -34,8 +38,8 @@ def patch(
     component: Component | Sequence[Component] = "head",
     method: Method = "exact",
     layers: int | Sequence[int] | None = None,
-    heads: Units | None = None,
-    neurons: Units | None = None,
+    heads: _HeadsOrNeurons | None = None,
+    neurons: _HeadsOrNeurons | None = None,
     together: bool = False,
     receivers: str | Sequence[str] | None = None,
     positions: str | int | Sequence[int] = "all",
@@ -49,31 +53,14 @@ def patch(
     precision: Precision | None = None,
     progress: bool = True,
 ) -> Patching:
-    """Set each chosen node to its value in the other run, through the alignment, and score the result.
+    """Sets each chosen node to its value in the other run, through the alignment, and scores the result.
 
     Args:
         model: A `Model` or a `TransformerBridge`.
         pairs: The clean and perturbed texts, which may tokenize differently.
         metric: A metric's name, a `LogitDiff`, a function from logits [1, pos, vocab] to one number, or a list.
-        component: What is patched. `head` is one head's output, `attention` and `mlp` are a block's, and `residual`
-            is the stream after it. `pattern` needs pairs that are aligned by index.
-        method: `exact` runs every patch. `attribution` estimates all from one gradient, and `integrated` from
-            several. `screened` estimates, and then runs the largest.
-        layers: The layers to patch, by default all.
-        heads: Head numbers such as `[1, 2]`, taken in every chosen layer; or one `(layer, head)` pair, or a list of
-            them. For `k` and `v` under grouped-query attention, they count key/value heads.
-        neurons: Likewise, for `neuron`.
-        together: Patch the whole selection as one set.
-        receivers: Path patching: only these see the patch, named as in `a9.h6<q>`, `m8` and `logits`.
-        positions: `all`, `edited`, `untouched`, a mark's name, or clean positions, negative from the end.
-        by_position: Patch one position at a time, or with `marks` one mark at a time.
-        direction: `clean_to_perturbed` asks what restores the perturbed run, and the other what breaks the clean one.
-        ablation: Patch in zero, the mean, or the mean at each position, and not the other run's values.
         mean_over: The pairs that an ablation by a mean averages, by default `pairs`. Their side is the one that
             `direction` patches into.
-        top: How many cells of each metric screening runs exactly, by default 20.
-        steps: How many gradients `integrated` averages, by default 5.
-        generate: The length of the continuations of `generation_divergence`.
         precision: Overrides the model's.
         progress: Whether to show a progress bar.
 
@@ -84,80 +71,105 @@ def patch(
     Example:
         >>> pp.patch(model, pairs, "kl", component=["q", "k", "v"], method="screened").plot()
     """
-    given = dict(locals())
-    spec = Specification(**{name: given[name] for name in Specification.model_fields if given[name] is not None})
-    if mean_over is not None and not spec.needs_means:
-        raise InputError("mean_over= gives the pairs that an ablation averages: drop it, or add ablation='mean'.")
+    options = PatchOptions.from_call(locals())
+    generate = GenerationOptions(generate=generate).generate
     model = as_model(model)
-    check_choice("precision", precision or model.precision, PRECISIONS)
-    check_count("generate", generate)
-    sweep, counts = Sweep(model, pairs, metric, spec, mean_over), unit_counts(model.bridge)
-    nodes, known = spec.nodes(model.n_layers, counts), model.bridge.hook_dict
-    if not any(node.hook in known for node in nodes):
-        raise InputError(f"{model.name} has no {nodes[0].component} in these layers: choose another component.")
-    check_rows(sweep.count_rows(1 if together else len(nodes)))
-    integrated = spec.steps if spec.estimator == "integrated" else None
+    precision = precision or model.precision
+    check_choice("precision", precision, PRECISIONS)
+    if mean_over is not None and not options.needs_means:
+        raise InputError("mean_over= gives the pairs that an ablation averages: drop it, or add ablation='mean'.")
+    sweep = Sweep(model, pairs, metric, options, mean_over)
+    options.check_metrics(sweep.metrics, generate)
+    nodes = _chosen_nodes(model, options)
+    check_row_count(sweep.count_rows(1 if options.together else len(nodes)))
 
     with model.session() as engine:
-        stream = Stream(engine, model.name) if spec.receivers else None
-        parts: Mapping[Node, Target] = {node: (node,) * (node.hook in known) for node in nodes}
-        parts = parts if stream is None else paths(stream.graph, spec, nodes)
-        groups = [tuple(parts)] if together else [(node,) for node in parts]
-        targets = [tuple(part for node in group for part in parts[node]) for group in groups]
-        names = list(dict.fromkeys(node.hook for node in parts if node.hook in known))
-        for name in {node.component: node.hook for node in parts if node.hook in known}.values():
-            engine.check_writable(name)
+        patcher = _Patcher(sweep, engine, nodes, precision, generate, progress)
+        frame = patcher.run()
+    return Patching(_with_integer_columns(frame), {**sweep.describe(engine, patcher.precision_used), "method": method})
 
-        def table(work: Work) -> pd.DataFrame:
-            labels, absent = {**_labels(groups), "target": np.arange(len(targets))}, [not target for target in targets]
-            outcomes = sweep.outcomes(engine, work, progress)
-            return sweep.frame(sweep.rows(engine, outcome, absent, **labels) for outcome in outcomes)
 
-        def exactly(count: int, chosen: Chosen = lambda *_: True) -> tuple[pd.DataFrame, str]:
-            if stream is not None:
-                work = exact_work(stream, targets, "paths", generate=generate, chosen=chosen)
-                return table(work).assign(exact=True), engine.precision
-            exact = Exact(engine, targets, precision or model.precision, generate, chosen)
-            return table(Work("patch", exact, names, count)).assign(exact=True), exact.precision
+def _chosen_nodes(model: Model, options: PatchOptions) -> list[Node]:
+    nodes = options.nodes(model.n_layers, node_counts(model.bridge))
+    hooks = model.bridge.hook_dict
+    if not any(node.hook in hooks for node in nodes):
+        raise InputError(f"{model.name} has no {nodes[0].component} in these layers: choose another component.")
+    return nodes
 
-        if spec.method == "exact":
-            engine.expect_heavy_use()
-            frame, ran = exactly(len(targets))
+
+def _with_integer_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """Gives the columns that number a cell an integer type: pandas' own where any is missing."""
+    types = {"position": "Int64"}
+    for name in ("layer", "head", "neuron"):
+        if name in frame:
+            types[name] = "Int64" if frame[name].isna().any() else "int64"
+    return frame.astype(types)
+
+
+class _Patcher:
+    """Carries out one call of `patch` on an engine. Afterwards `precision_used` says how the patches were run."""
+
+    def __init__(
+        self, sweep: Sweep, engine: Engine, nodes: Sequence[Node], precision: Precision, generate: int, progress: bool
+    ) -> None:
+        self.sweep = sweep
+        self.options = sweep.options
+        self.engine = engine
+        self.precision = precision
+        self.precision_used = engine.precision
+        self.generate = generate
+        self.progress = progress
+        # With receivers, it is the nodes' edges into those that are patched.
+        self.stream = ResidualStream(engine, sweep.model.name) if self.options.receivers else None
+        self.targets = Targets.of(engine, nodes, self.options, self.stream.graph if self.stream else None)
+
+    def run(self) -> pd.DataFrame:
+        """Returns one row for each pair, cell and metric."""
+        if self.options.method == "exact":
+            self.engine.expect_heavy_use()
+            frame = self._exact_rows(len(self.targets.patched), every_cell)
         else:
-            if stream is not None:
-                work = EdgeEstimates(stream, integrated, targets).work()
-            else:
-                estimates, kept = (
-                    Estimates(engine, targets, counts, integrated),
-                    [*names, *[INPUT.hook] * bool(integrated)],
-                )
-                work = Work(spec.estimator, estimates, kept, 0, spec.into == 1 and not integrated, results=len(targets))
-            frame, ran = table(work).assign(exact=False), engine.precision
+            frame = self._rows(self._estimating()).assign(exact=False)
         if frame.empty:
-            raise InputError(f"No pair has an aligned position among positions={positions!r}: see pair.alignment.")
-        if spec.method == "screened":
-            roles = screen(frame, [group[0].site.screening == "exact" for group in groups], spec.top, spec.into)
-            verified, ran = exactly(len({target for target, _ in roles}), lambda *cell: cell in roles)
-            frame = merge_verified(frame, verified, roles)
-    whole = {
-        name: "Int64" if frame[name].isna().any() else "int64" for name in ("layer", "head", "neuron") if name in frame
-    }
-    frame = frame.drop(columns="target").astype(whole | {"position": "Int64"})
-    return Patching(frame, {**sweep.describe(engine, ran), "method": method})
+            raise InputError(
+                f"No pair has an aligned position among positions={self.options.positions!r}: see pair.alignment."
+            )
+        if self.options.method == "screened":
+            frame = self._verified(frame)
+        return frame.drop(columns="target")
 
+    def _rows(self, procedure: Procedure) -> pd.DataFrame:
+        labels = self.targets.labels() | {"target": np.arange(len(self.targets.patched))}
+        is_absent = [not target for target in self.targets.patched]
+        values = self.sweep.run(self.engine, procedure, self.progress)
+        return self.sweep.frame(self.sweep.rows(self.engine, of_pair, labels, is_absent) for of_pair in values)
 
-def _labels(groups: Sequence[Sequence[Node]]) -> dict[str, np.ndarray]:
-    """The columns that name each group. A set of several nodes has no one layer or head."""
+    def _exact_rows(self, n_targets_run: int, is_chosen: CellFilter) -> pd.DataFrame:
+        if self.stream is not None:
+            procedure = exact_edge_procedure(self.stream, self.targets.patched, "paths", self.generate, is_chosen)
+            return self._rows(procedure).assign(exact=True)
+        exact = ExactPatching(self.engine, self.targets.patched, self.precision, self.generate, is_chosen)
+        frame = self._rows(Procedure("patch", exact, self.targets.hooks, runs_per_place=n_targets_run))
+        self.precision_used = exact.precision_used
+        return frame.assign(exact=True)
 
-    def label(group: Sequence[Node]) -> dict[str, Any]:
-        if len(group) > 1:
-            return {"component": "+".join(dict.fromkeys(node.component for node in group))}
-        (node,) = group
-        return {"component": node.component, "layer": node.layer, _UNIT_COLUMNS[node.site.unit]: node.unit}
+    def _estimating(self) -> Procedure:
+        steps = self.options.integration_steps
+        if self.stream is not None:
+            return EdgeEstimates(self.stream, steps, self.targets.patched).procedure()
+        return Procedure(
+            description=self.options.estimator,
+            measure=NodeEstimates(self.engine, self.targets.patched, steps),
+            # Integration goes from one side's embeddings to the other's.
+            kept_names=[*self.targets.hooks, INPUT.hook] if steps else self.targets.hooks,
+            values_per_place=len(self.targets.patched),
+            runs_perturbed_side=self.options.is_denoising and not steps,
+        )
 
-    named = list(map(label, groups))
-    columns = ["component", "layer", "head", *["neuron"] * any("neuron" in one for one in named)]
-    return {name: np.array([one.get(name) for one in named], dtype=object) for name in columns}
-
-
-_UNIT_COLUMNS = {"head": "head", "kv_head": "head", None: "head", "neuron": "neuron"}
+    def _verified(self, estimates: pd.DataFrame) -> pd.DataFrame:
+        """Runs the cells that screening picks, and puts their exact values in the place of their estimates."""
+        cannot_be_estimated = [nodes[0].site.screening == "exact" for nodes in self.targets.nodes]
+        reasons = cells_to_verify(estimates, cannot_be_estimated, self.options.top, self.options.patched_side)
+        n_targets = len({cell.target for cell in reasons})
+        exact = self._exact_rows(n_targets, lambda target, place: (target, place) in reasons)
+        return with_exact_values(estimates, exact, reasons)

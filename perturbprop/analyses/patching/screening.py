@@ -1,41 +1,62 @@
-"""Choosing which estimates to verify, and putting the exact values in their place."""
+"""Screening: chooses which estimates to verify, and puts the exact values in their place."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from perturbprop.analyses.patching.trial import Place
+from perturbprop.inputs.pairs.pair import Side
 
-SPOT_CHECKS = 4
-Cell = tuple[int, Place]  # a target's index, and where it is patched
+SPOT_CHECKS = 4  # this many other cells are verified at random, to show how good the remaining estimates are
 
-
-def cells_of(frame: pd.DataFrame) -> pd.Series:
-    return pd.Series(list(zip(frame["target"], frame["mark" if "mark" in frame else "position"], strict=True)))
+type WhyVerified = Literal["top", "random", "layer"]
 
 
-def screen(estimates: pd.DataFrame, always: Sequence[bool], top: int, into: int) -> dict[Cell, str]:
-    """The cells to verify: each metric's `top` by absolute mean effect, a few at random, and the targets `always`.
+class Cell(NamedTuple):
+    target: int  # its index
+    place: Place
 
-    Those are whole layers. Patching one moves the run too far for a gradient to predict: on indirect-object prompts,
-    GPT-2's first MLP is estimated to recover 0.02, and recovers 0.89.
+
+def _cell_of_each_row(frame: pd.DataFrame) -> list[Cell]:
+    return list(map(Cell, frame["target"], frame["mark" if "mark" in frame else "position"], strict=True))
+
+
+def cells_to_verify(
+    estimates: pd.DataFrame, cannot_be_estimated: Sequence[bool], top: int, patched_side: Side
+) -> dict[Cell, WhyVerified]:
+    """Returns each metric's `top` cells by their absolute mean effect, a few at random, and all of whole layers.
+
+    Patching a whole layer moves the run too far for a gradient to predict: on indirect-object prompts, GPT-2's first
+    MLP is estimated to recover 0.02, and recovers 0.89.
+
+    Args:
+        estimates: The rows of the estimated sweep.
+        cannot_be_estimated: Whether each target is such a whole layer.
+        top: How many cells of each metric to verify.
+        patched_side: The side that was patched.
     """
-    codes, cells = pd.factorize(cells_of(estimates))
-    effect = estimates["patched"] - estimates["perturbed" if into else "clean"]
-    means = effect.groupby([estimates["metric"], codes]).mean().abs().dropna()
-    means = means[[not always[cells[code][0]] for _, code in means.index]]
-    best = means.sort_values(ascending=False, kind="stable").groupby(level=0).head(top)
-    roles = {cells[code]: "top" for _, code in best.index}
-    others = [cell for cell in dict.fromkeys(cells[code] for _, code in means.index) if cell not in roles]
-    roles |= {others[i]: "random" for i in np.random.default_rng(0).permutation(len(others))[:SPOT_CHECKS]}
-    return roles | {cell: "layer" for cell in cells if always[cell[0]]}
+    cell_of_row, cells = pd.factorize(pd.Series(_cell_of_each_row(estimates)))
+    effects = estimates["patched"] - estimates[patched_side.label]
+    sizes = effects.groupby([estimates["metric"], cell_of_row]).mean().abs().dropna()
+    sizes = sizes[[not cannot_be_estimated[cells[cell].target] for _, cell in sizes.index]]
+    largest = sizes.sort_values(ascending=False, kind="stable").groupby(level="metric").head(top)
+
+    chosen: dict[Cell, WhyVerified] = {cells[cell]: "top" for _, cell in largest.index}
+    others = list(dict.fromkeys(cells[cell] for _, cell in sizes.index if cells[cell] not in chosen))
+    for index in np.random.default_rng(0).permutation(len(others))[:SPOT_CHECKS]:
+        chosen[others[index]] = "random"
+    for cell in cells:
+        if cannot_be_estimated[cell.target]:
+            chosen[cell] = "layer"
+    return chosen
 
 
-def merge_verified(estimates: pd.DataFrame, verified: pd.DataFrame, roles: dict[Cell, str]) -> pd.DataFrame:
-    """Both tables have a row for every cell, in one order."""
-    screened = np.array([roles.get(cell, "") for cell in cells_of(estimates)], dtype=object)
+def with_exact_values(estimates: pd.DataFrame, exact: pd.DataFrame, chosen: Mapping[Cell, WhyVerified]) -> pd.DataFrame:
+    """Returns the estimated rows with the chosen cells' exact values. Both tables have every cell, in one order."""
+    screened = np.array([chosen.get(cell, "") for cell in _cell_of_each_row(estimates)], dtype=object)
     frame = estimates.assign(estimate=estimates["patched"], screened=screened, exact=screened != "")
     for column in ("clean", "perturbed", "patched"):
-        frame[column] = frame[column].mask(frame["exact"], verified[column])
+        frame[column] = frame[column].mask(frame["exact"], exact[column])
     return frame

@@ -1,7 +1,11 @@
-"""What every sweep shares: checked settings, the pairs a few at a time, and the rows of the result."""
+"""`Sweep`: what every way of patching shares. It takes the pairs a few at a time, and makes the rows of the result.
+
+A user's metric may be a sum of terms on different tokens: the logit difference of two long answers needs a run with
+each of them appended. So one pair may make several trials, whose values are added up again afterwards.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,210 +13,299 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
 
 from perturbprop.analyses.patching.ablation import ablation_values
-from perturbprop.analyses.patching.exact import Values
-from perturbprop.analyses.patching.specification import Specification
-from perturbprop.analyses.patching.trial import WHOLE_TEXT, Place, Trial, ends_aligned, run_trials
-from perturbprop.analyses.rows import Columns, Rows, broadcast
+from perturbprop.analyses.patching.exact import CellValues
+from perturbprop.analyses.patching.options import PatchOptions
+from perturbprop.analyses.patching.trial import Place, Trial, ends_are_aligned, run_unpatched
+from perturbprop.analyses.row_blocks import RowBlock, RowBlocks, broadcast
 from perturbprop.engine.base import Engine
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError, check_choice
-from perturbprop.graph.sites import SITES
-from perturbprop.inputs.pairs.pair import Pair
+from perturbprop.inputs.pairs.pair import Pair, Side
 from perturbprop.inputs.pairs.pairs import Pairs
-from perturbprop.metrics.given import resolve_metrics
+from perturbprop.inputs.pairs.regions import EDIT_SELECTIONS
+from perturbprop.metrics.given import MetricLike, resolve_metrics
 from perturbprop.metrics.record import NOTHING_COMPARED, Term
 from perturbprop.progress import progress_bar
 
-# The engines' error in a metric, in nats or logits, by the model's dtype. A smaller gap is not divided by.
-_NOISE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# This is the engines' error in a metric, in nats or logits, by the model's dtype. A smaller gap is not divided by.
+_NOISE = frozendict({torch.float16: 1e-2, torch.bfloat16: 5e-2})
 _FLOAT32_NOISE = 1e-3
 NO_COMPONENT = "this layer has no such component"
 MOST_ROWS = 5_000_000  # making and summarizing a table of this size takes about 5 GB
+_BUDGET_SHARES = 3  # the kept runs may take one such share of the memory budget, and the patched runs take the rest
 
 
-def check_rows(count: int, what: str = "This sweep") -> None:
-    """Refuse a table that would not fit in memory, before anything is run."""
+def check_row_count(count: int, subject: str = "This sweep") -> None:
+    """Refuses a table that would not fit in memory, before anything is run."""
     if count > MOST_ROWS:
         raise InputError(
-            f"{what} would have {count:,} rows, one for each pair, cell and metric, and the limit is {MOST_ROWS:,}: "
+            f"{subject} would have {count:,} rows, one for each pair, cell and metric, and the limit is {MOST_ROWS:,}: "
             "choose fewer layers, heads, neurons, positions or pairs."
         )
 
 
-class Share(NamedTuple):
+@dataclass(frozen=True)
+class Procedure:
+    """One way of measuring trials, with what the sweep must know to prepare and batch them.
+
+    Attributes:
+        description: What the progress bar says.
+        measure: Gives the value of every cell of each trial.
+        kept_names: The activations that it reads from the unpatched runs.
+        runs_per_place: About how many runs it makes of a pair, at each place.
+        values_per_place: How many values it gives at each place, if that is more.
+        floats_per_position: How many more numbers it holds for each position of a pair.
+        runs_perturbed_side: Whether it runs the unpatched perturbed side itself.
+    """
+
+    description: str
+    measure: Callable[[Sequence[Trial]], list[CellValues]]
+    kept_names: Sequence[str]
+    runs_per_place: int = 0
+    values_per_place: int = 0
+    floats_per_position: int = 0
+    runs_perturbed_side: bool = False
+
+
+class PairValues(NamedTuple):
+    """One pair's values of the user's metrics.
+
+    Attributes:
+        pair: The pair.
+        places: Where it was patched.
+        tokens: In a sweep by position, the clean token at each place.
+        baselines: The values without any patch.
+        patched: The value of each cell.
+        has_place: Whether a metric has a place. One that reads the end, or an answer, has places that others lack.
+    """
+
+    pair: Pair
+    places: list[Place]
+    tokens: list[str]
+    baselines: Float[np.ndarray, "side metric"]
+    patched: CellValues
+    has_place: Bool[np.ndarray, "place metric"]
+
+
+class _Contribution(NamedTuple):
     """What one column of one trial adds to one of the user's metrics."""
 
-    metric: int
+    metric_index: int
     weight: float
     trial: Trial
     column: int
 
 
-class Outcome(NamedTuple):
-    """One pair's values of the user's metrics."""
-
-    pair: Pair
-    places: list[Place]
-    tokens: list[str]  # in a sweep by position, the clean token at each place
-    baselines: Float[np.ndarray, "side metric"]
-    patched: Values
-    present: Bool[np.ndarray, "place metric"]  # a metric that reads the end, or an answer, has places that others lack
-
-
-@dataclass(frozen=True)
-class Work:
-    """What is done with the trials, and what it needs of their runs."""
-
-    description: str
-    measure: Callable[[Sequence[Trial]], list[Values]]
-    names: Sequence[str]  # the activations that it reads
-    runs: int  # about how many runs it makes of a pair, at each place
-    runs_perturbed: bool = False  # whether it runs the unpatched perturbed side itself
-    floats: int = 0  # how many more numbers it holds for each position of a pair
-    results: int = 0  # how many values it gives for a pair, if that is more than `runs`
+def _trials_in(contributions: Iterable[_Contribution]) -> list[Trial]:
+    return list(dict.fromkeys(contribution.trial for contribution in contributions))
 
 
 class Sweep:
-    """Checked settings, and the outcome of each pair in turn."""
+    """Some pairs, metrics and options, checked against each other and against the model."""
 
     def __init__(
-        self, model: Model, pairs: Pairs, metric: Any, spec: Specification, mean_over: Pairs | None = None
+        self,
+        model: Model,
+        pairs: Pairs,
+        metric: MetricLike | Sequence[MetricLike],
+        options: PatchOptions,
+        mean_over: Pairs | None = None,
     ) -> None:
-        self.model, self.pairs, self.spec = model, pairs, spec
+        self.model = model
+        self.pairs = pairs
+        self.options = options
         self.mean_over = pairs if mean_over is None else mean_over
         model.check(pairs)
         model.check(self.mean_over)
         self.metrics = resolve_metrics(metric, pairs)
-        spec.check_metrics(self.metrics)
-        if isinstance(spec.positions, str):
-            if spec.positions not in WHOLE_TEXT:
-                named = dict.fromkeys([*WHOLE_TEXT, *(name for pair in pairs for name in pair.regions())])
-                check_choice("positions", spec.positions, named)
-        elif not all(-(longest := max(len(p.clean_tokens) for p in pairs)) <= one < longest for one in spec.positions):
-            raise InputError(f"positions={spec.positions!r} must be clean positions from {-longest} to {longest - 1}.")
-        if any(SITES[one].spans_keys for one in spec.component) and (shifted := [p for p in pairs if not p.by_index]):
-            raise InputError(
-                f"A pattern has one weight for each key, and sample {shifted[0].sample}'s sides have different keys, "
-                "as they tokenize differently: patch 'q' and 'k', or use pairs that are aligned by index."
-            )
+        self._check_positions()
+        self._check_patterns_fit()
 
-    def count_rows(self, targets: int) -> int:
-        """The rows of a sweep over so many targets, apart from any for the positions of an answer."""
-        places = len(self.pairs)
-        if self.spec.by_position:
-            places = sum(len(Trial(pair, pair, [], self.spec).places) for pair in self.pairs)
-        return targets * places * len(self.metrics)
+    def _check_positions(self) -> None:
+        positions = self.options.positions
+        if not isinstance(positions, str):
+            longest = max(len(pair.clean_tokens) for pair in self.pairs)
+            if not all(-longest <= position < longest for position in positions):
+                raise InputError(f"positions={positions!r} must be clean positions from {-longest} to {longest - 1}.")
+        elif positions not in EDIT_SELECTIONS:
+            regions = [name for pair in self.pairs for name in pair.regions()]
+            check_choice("positions", positions, dict.fromkeys([*EDIT_SELECTIONS, *regions]))
 
-    def _shares(self, pair: Pair, engine: Engine) -> list[Share]:
-        # Metrics share a trial if they run the same tokens. Making the last positions patchable must not change the
-        # metrics that do not read them.
-        groups: dict[Any, list[tuple[int, Term]]] = defaultdict(list)
-        for index, metric in enumerate(self.metrics):
-            for term in metric.terms(pair, engine) if metric.terms else [Term(1, metric)]:
-                groups[term.appended, term.metric.reads_end and not ends_aligned(pair)].append((index, term))
-        shares = []
-        for (appended, _), terms in groups.items():
-            whole = pair.extended(list(appended)) if appended else pair
-            if appended:
-                self.model.check(whole, single=True)
-            trial = Trial(pair, whole, [term.metric for _, term in terms], self.spec)
-            shares += [Share(index, term.weight, trial, column) for column, (index, term) in enumerate(terms)]
-        return shares
-
-    def _chunks(self, engine: Engine, work: Work) -> Iterator[list[list[Share]]]:
-        """Enough pairs at a time to fill every layer's batches, as far as memory allows."""
-        chunk: list[list[Share]] = []
-        kept = held = positions = 0
+    def _check_patterns_fit(self) -> None:
+        if not any(site.spans_keys for site in self.options.sites):
+            return
         for pair in self.pairs:
-            chunk.append(self._shares(pair, engine))
-            for trial in dict.fromkeys(share.trial for share in chunk[-1]):
-                length = max(map(len, trial.pair.tokens))
-                kept += 2 * engine.kept_floats(length, [*work.names, *engine.resume_names])
-                kept += work.floats * length + 2 * max(work.runs, work.results) * len(trial.places)
-                held += length
-                positions += work.runs * len(trial.places) * (length - min(length - 1, pair.shared))
-            full = held >= engine.batch_positions - length or positions >= engine.n_layers * engine.batch_positions
-            if full or engine.fitting(kept) < 3:
+            if not pair.by_index:
+                raise InputError(
+                    f"A pattern has one weight for each key, and sample {pair.sample}'s sides have different keys, "
+                    "as they tokenize differently: patch 'q' and 'k', or use pairs that are aligned by index."
+                )
+
+    def count_rows(self, n_targets: int) -> int:
+        """Returns how many rows a sweep over so many targets has, apart from any for the positions of an answer."""
+        n_places = len(self.pairs)
+        if self.options.by_position:
+            n_places = sum(len(Trial(pair, pair, [], self.options).places) for pair in self.pairs)
+        return n_targets * n_places * len(self.metrics)
+
+    # Measuring
+
+    def run(self, engine: Engine, procedure: Procedure, progress: bool) -> Iterator[PairValues]:
+        """Yields the values of each pair in turn. Only a few pairs' runs are held at a time."""
+        values_to_ablate_with = ablation_values(engine, self.pairs, self.mean_over, self.options, procedure.kept_names)
+        with progress_bar(len(self.pairs), procedure.description, progress) as bar:
+            for chunk in self._chunks(engine, procedure):
+                trials = [trial for contributions in chunk for trial in _trials_in(contributions)]
+                for trial in trials:
+                    trial.ablation_values = values_to_ablate_with(trial)
+                run_unpatched(engine, trials, procedure.kept_names, with_perturbed=not procedure.runs_perturbed_side)
+                values = dict(zip(trials, procedure.measure(trials), strict=True))
+                for trial in trials:
+                    trial.runs = {}
+                for contributions in chunk:
+                    yield self._added_up(contributions, values)
+                bar.update(len(chunk))
+
+    def _contributions(self, pair: Pair, engine: Engine) -> list[_Contribution]:
+        """Breaks the metrics into their terms, and makes one trial of the terms that can share their runs."""
+        terms_by_trial: dict[tuple[tuple[int, ...], bool], list[tuple[int, Term]]] = defaultdict(list)
+        for metric_index, metric in enumerate(self.metrics):
+            terms = metric.terms(pair, engine) if metric.terms else [Term(1, metric)]
+            for term in terms:
+                # Making the last positions patchable must not change the metrics that do not read them.
+                changes_alignment = term.metric.reads_last_position and not ends_are_aligned(pair)
+                terms_by_trial[term.appended, changes_alignment].append((metric_index, term))
+
+        contributions = []
+        for (appended, _), indexed_terms in terms_by_trial.items():
+            extended = pair
+            if appended:
+                extended = pair.extended(appended)
+                self.model.check(extended, single=True)
+            trial = Trial(pair, extended, [term.metric for _, term in indexed_terms], self.options)
+            for column, (metric_index, term) in enumerate(indexed_terms):
+                contributions.append(_Contribution(metric_index, term.weight, trial, column))
+        return contributions
+
+    def _chunks(self, engine: Engine, procedure: Procedure) -> Iterator[list[list[_Contribution]]]:
+        """Yields enough pairs at a time to fill every layer's batches, as far as memory allows."""
+        kept_names = [*procedure.kept_names, *engine.resume_names]
+        values_per_place = max(procedure.runs_per_place, procedure.values_per_place)
+        chunk: list[list[_Contribution]] = []
+        kept_floats = 0
+        unpatched_positions = 0
+        patched_positions = 0
+        for pair in self.pairs:
+            chunk.append(self._contributions(pair, engine))
+            for trial in _trials_in(chunk[-1]):
+                length = trial.pair.longest
+                kept_floats += len(Side) * engine.kept_floats(length, kept_names)
+                kept_floats += procedure.floats_per_position * length
+                kept_floats += 2 * values_per_place * len(trial.places)  # a float64 takes the room of two floats
+                unpatched_positions += length
+                after_prefix = max(1, length - pair.shared_prefix)
+                patched_positions += procedure.runs_per_place * len(trial.places) * after_prefix
+            fills_a_batch = unpatched_positions + length >= engine.batch_positions
+            fills_every_layer = patched_positions >= engine.n_layers * engine.batch_positions
+            if fills_a_batch or fills_every_layer or engine.fitting(kept_floats) < _BUDGET_SHARES:
                 yield chunk
-                chunk, kept, held, positions = [], 0, 0, 0
+                chunk = []
+                kept_floats = unpatched_positions = patched_positions = 0
         if chunk:
             yield chunk
 
-    def outcomes(self, engine: Engine, work: Work, progress: bool) -> Iterator[Outcome]:
-        means = ablation_values(engine, self.pairs, self.mean_over, self.spec, work.names)
-        with progress_bar(len(self.pairs), work.description, progress) as bar:
-            for chunk in self._chunks(engine, work):
-                trials = list(dict.fromkeys(share.trial for shares in chunk for share in shares))
-                for trial in trials:
-                    trial.means = means(trial)
-                run_trials(engine, trials, work.names, not work.runs_perturbed)
-                values = dict(zip(trials, work.measure(trials), strict=True))
-                for trial in trials:
-                    trial.runs = {}
-                yield from (self._combined(shares, values) for shares in chunk)
-                bar.update(len(chunk))
+    def _added_up(self, contributions: Sequence[_Contribution], values: Mapping[Trial, CellValues]) -> PairValues:
+        """Adds up the values of one pair's trials to those of the user's metrics."""
+        trials = _trials_in(contributions)
+        places = list(dict.fromkeys(place for trial in trials for place in trial.places))
+        index_of_place = {place: index for index, place in enumerate(places)}
+        n_targets = len(values[trials[0]])
+        baselines = np.zeros((len(Side), len(self.metrics)))
+        patched = np.zeros((n_targets, len(places), len(self.metrics)))
+        has_place = np.zeros((len(places), len(self.metrics)), dtype=bool)
+        for metric_index, weight, trial, column in contributions:
+            own_places = [index_of_place[place] for place in trial.places]
+            # At a place that this term lacks, nothing is patched in it, so it keeps its baseline.
+            term = np.full((n_targets, len(places)), trial.baselines[trial.side, column])
+            term[:, own_places] = values[trial][..., column]
+            patched[..., metric_index] += weight * term
+            baselines[:, metric_index] += weight * trial.baselines[:, column]
+            has_place[own_places, metric_index] = True
+        tokens = _tokens_at(places, trials) if self.options.by_position is True else []
+        return PairValues(trials[0].prompt, places, tokens, baselines, patched, has_place)
 
-    def _combined(self, shares: Sequence[Share], values: dict[Trial, Values]) -> Outcome:
-        places = {name: None for share in shares for name in share.trial.places}
-        order, count = {name: index for index, name in enumerate(places)}, len(self.metrics)
-        baselines, present = np.zeros((2, count)), np.zeros((len(places), count), dtype=bool)
-        patched = np.zeros((len(values[shares[0].trial]), len(places), count))
-        for metric, weight, trial, column in shares:
-            own = [order[name] for name in trial.places]
-            # At a place that this term lacks, nothing is patched in it.
-            term = np.full(patched.shape[:2], trial.baselines[self.spec.into, column])
-            term[:, own], present[own, metric] = values[trial][..., column], True
-            patched[..., metric] += weight * term
-            baselines[:, metric] += weight * trial.baselines[:, column]
-        tokens = _tokens_at(places, [share.trial for share in shares]) if self.spec.by_position is True else []
-        return Outcome(shares[0].trial.prompt, list(places), tokens, baselines, patched, present)
+    # The result
 
     def noise(self, engine: Engine, baselines: Float[np.ndarray, "side metric"]) -> Float[np.ndarray, " metric"]:
-        scale = np.where([metric.relative for metric in self.metrics], np.fmax(*abs(baselines)), 1)
+        """Returns the engine's error in each metric. For a user's function, that is relative to its own size."""
+        clean, perturbed = np.abs(baselines)
+        scale = np.where([metric.has_unknown_scale for metric in self.metrics], np.fmax(clean, perturbed), 1)
         return _NOISE.get(engine.dtype, _FLOAT32_NOISE) * scale
 
-    def rows(self, engine: Engine, outcome: Outcome, absent: Sequence[bool] = (False,), **labels: Any) -> Columns:
-        """One row per target, place and metric. `labels` name the targets, and `absent` marks those the model lacks."""
-        lacking, (clean, perturbed) = np.array(absent, dtype=bool)[:, None, None], outcome.baselines
-        places = np.array(outcome.places, dtype=object)[:, None]
-        where: dict[str, Any] = {"position": places}
-        if self.spec.by_position == "marks":
-            where = {"position": None, "mark": places}
-        elif self.spec.by_position:
-            where["token"] = np.array(outcome.tokens, dtype=object)[:, None]
+    def rows(
+        self, engine: Engine, values: PairValues, labels: Mapping[str, ArrayLike], is_absent: Sequence[bool] = (False,)
+    ) -> RowBlock:
+        """Returns a pair's row for each target, place and metric.
+
+        Args:
+            engine: The engine that measured it.
+            values: Its values.
+            labels: The columns that name each target.
+            is_absent: Whether the model lacks each target.
+        """
+        clean, perturbed = values.baselines
+        absent = np.array(is_absent, dtype=bool)[:, None, None]
         rows = broadcast(
-            sample=outcome.pair.sample,
-            **{name: np.asarray(values)[:, None, None] for name, values in labels.items()},
-            **where,
+            sample=values.pair.sample,
+            **{name: np.asarray(column)[:, None, None] for name, column in labels.items()},
+            **self._place_columns(values),
             metric=[metric.name for metric in self.metrics],
             clean=clean,
             perturbed=perturbed,
-            patched=np.where(lacking, np.nan, outcome.patched),
-            direction=self.spec.direction,
-            noise=self.noise(engine, outcome.baselines),
-            reason=np.select([lacking, np.isnan(clean)], [NO_COMPONENT, NOTHING_COMPARED], ""),
+            patched=np.where(absent, np.nan, values.patched),
+            direction=self.options.direction,
+            noise=self.noise(engine, values.baselines),
+            reason=np.select([absent, np.isnan(clean)], [NO_COMPONENT, NOTHING_COMPARED], ""),
         )
-        kept = np.broadcast_to(outcome.present, outcome.patched.shape).ravel()
-        return rows if kept.all() else {name: values[kept] for name, values in rows.items()}
+        if values.has_place.all():
+            return rows
+        is_kept = np.broadcast_to(values.has_place, values.patched.shape).ravel()
+        return {name: column[is_kept] for name, column in rows.items()}
 
-    def frame(self, blocks: Iterable[Columns]) -> pd.DataFrame:
-        return Rows(blocks).to_frame(model=self.model.name, **self.pairs.condition)
+    def _place_columns(self, values: PairValues) -> dict[str, object]:
+        places = np.array(values.places, dtype=object)[:, None]
+        if self.options.by_position == "marks":
+            return {"position": None, "mark": places}
+        if self.options.by_position:
+            return {"position": places, "token": np.array(values.tokens, dtype=object)[:, None]}
+        return {"position": places}
+
+    def frame(self, blocks: Iterable[RowBlock]) -> pd.DataFrame:
+        """Returns the pairs' rows as one table, after the columns that name the model and the condition."""
+        return RowBlocks(blocks).to_frame(model=self.model.name, **self.pairs.condition)
 
     def describe(self, engine: Engine, precision: str) -> dict[str, Any]:
-        settings = self.spec.model_dump(include={"direction", "ablation", "positions", "receivers"})
-        about = {"precision": precision, "protocol": self.pairs.protocol, "excluded": len(self.pairs.excluded)}
-        return self.model.describe(engine) | about | settings
+        """Returns the `info` of the result."""
+        return {
+            **self.model.describe(engine),
+            "precision": precision,
+            "protocol": self.pairs.protocol,
+            "excluded": len(self.pairs.excluded),
+            **self.options.model_dump(include={"direction", "ablation", "positions", "receivers"}),
+        }
 
 
 def _tokens_at(places: Iterable[Place], trials: Sequence[Trial]) -> list[str]:
-    """The clean token at each position. After the prompt, each answer that is scored has its own, as in `Bu|La`."""
+    """Returns the clean token at each position. After the prompt, each scored answer has its own, as in `Bu|La`."""
     prompt_length = len(trials[0].prompt.clean_tokens)
-    sequences = [trial.pair.clean_labels for trial in trials]
+    labels_by_trial = [trial.pair.clean_labels for trial in trials]
     tokens = []
     for place in places:
         assert isinstance(place, int)
         position = place + prompt_length if place < 0 else place
-        tokens.append("|".join(dict.fromkeys(labels[position] for labels in sequences if position < len(labels))))
+        distinct = dict.fromkeys(labels[position] for labels in labels_by_trial if position < len(labels))
+        tokens.append("|".join(distinct))
     return tokens

@@ -1,151 +1,236 @@
-"""One pair, ready to be patched any number of times: its positions, its runs, and how a run of it is scored."""
+"""`Trial`: one pair, ready to be patched any number of times. It holds the pair's places, runs and baselines."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from perturbprop.analyses.patching.specification import Specification
+from perturbprop.analyses.patching.options import PatchOptions
 from perturbprop.engine.activations import Run
-from perturbprop.engine.base import Engine, Scoring
+from perturbprop.engine.base import Engine
 from perturbprop.engine.batch import Row
 from perturbprop.engine.patches import Patch
 from perturbprop.engine.readout import Prediction
+from perturbprop.engine.scoring import Scoring
 from perturbprop.errors import InputError
 from perturbprop.graph.sites import Node
-from perturbprop.inputs.pairs.pair import Pair
-from perturbprop.metrics.record import Metric, Subject
+from perturbprop.inputs.pairs.pair import Pair, Side
+from perturbprop.inputs.pairs.regions import EDIT_SELECTIONS
+from perturbprop.metrics.record import Metric
+from perturbprop.metrics.scored_run import ScoredRun
 
-Rows = Int[np.ndarray, "n 2"]  # (clean, perturbed) positions. An ablation's unaligned ones have -1 for the other side.
-Place = int | str | None  # in a sweep by position, a clean position or a mark's name
-WHOLE_TEXT = ("all", "edited", "untouched")
+# Each row is a clean position and its perturbed counterpart. An ablation also reaches positions that have none.
+type PositionPairs = Int[np.ndarray, "n 2"]
+_NO_COUNTERPART = -1
+
+# A clean position or a mark's name, in a sweep by position. None stands for all chosen positions at once.
+type Place = int | str | None
 
 
-def ends_aligned(pair: Pair) -> bool:
+def ends_are_aligned(pair: Pair) -> bool:
+    """Returns whether the two sides' last positions are aligned with each other."""
     return pair.alignment[-1:].tolist() == [[len(pair.clean_tokens) - 1, len(pair.perturbed_tokens) - 1]]
 
 
 class Trial:
-    """`pair` is `prompt`, or `prompt` with an answer appended. Marks and negative positions refer to the prompt."""
+    """One pair under the metrics that read the same tokens.
 
-    def __init__(self, prompt: Pair, pair: Pair, metrics: Sequence[Metric], spec: Specification) -> None:
-        self.prompt, self.pair, self.metrics, self.spec = prompt, pair, metrics, spec
-        self.scored = [metric for metric in metrics if metric.score and len(metric.reads(pair, 0))]
-        self.columns = [metrics.index(metric) for metric in self.scored]
-        self.runs: dict[int, Run] = {}
-        self.baselines = np.full((2, len(metrics)), np.nan)  # each metric on each side's unpatched run
-        self.means: Mapping[str, Tensor] = {}  # for an ablation by a mean: each site's, by position
+    Attributes:
+        prompt: The user's pair, to which marks and negative positions refer.
+        pair: What is run: the prompt, or the prompt with an answer appended for teacher forcing.
+        metrics: The metrics. Arrays of values have a column for each.
+        options: The sweep's options.
+        side: The side that is patched.
+        scored: The metrics that read predictions, and that find any to read in this pair.
+        scored_columns: Their columns.
+        runs: Each side's unpatched run, while the trial is being measured.
+        baselines: Each metric's value on each side's unpatched run.
+        ablation_values: For an ablation, each site's values by position.
+    """
+
+    def __init__(self, prompt: Pair, pair: Pair, metrics: Sequence[Metric], options: PatchOptions) -> None:
+        self.prompt = prompt
+        self.pair = pair
+        self.metrics = metrics
+        self.options = options
+        self.side = options.patched_side
+        self.scored = [metric for metric in metrics if metric.score and len(metric.reads(pair, Side.CLEAN))]
+        self.scored_columns = [metrics.index(metric) for metric in self.scored]
+        self.runs: dict[Side, Run] = {}
+        self.baselines = np.full((len(Side), len(metrics)), np.nan)
+        self.ablation_values: Mapping[str, Tensor] = {}
+
+    # Where it is patched
 
     @cached_property
-    def _alignment(self) -> Rows:
-        rows = self.pair.alignment.numpy()
-        if not any(metric.reads_end for metric in self.metrics) or ends_aligned(self.pair):
-            return rows
-        last = np.array([[len(side) - 1 for side in self.pair.tokens]])
-        return np.concatenate([rows[(rows < last).all(1)], last])
+    def _alignment(self) -> PositionPairs:
+        """The pair's alignment. A metric that reads the last positions adds those, so that they can be patched."""
+        alignment = self.pair.alignment.numpy()
+        if ends_are_aligned(self.pair) or not any(metric.reads_last_position for metric in self.metrics):
+            return alignment
+        last = np.array([[len(tokens) - 1 for tokens in self.pair.tokens]])
+        return np.concatenate([alignment[(alignment < last).all(1)], last])
+
+    def _from_first_edit(self, positions: PositionPairs) -> PositionPairs:
+        """Before the first edit both sides hold the same values, so patching one into the other does nothing there."""
+        return positions[positions.max(1) >= self.pair.shared_prefix]
 
     @cached_property
-    def aligned(self) -> Rows:
-        """The aligned positions from the first edit on, whichever of them are patched."""
-        return self._alignment[self._alignment.max(1) >= self.pair.shared]
+    def differing(self) -> PositionPairs:
+        """All aligned positions from the first edit on, whichever of them are patched."""
+        return self._from_first_edit(self._alignment)
 
     @cached_property
-    def _selected(self) -> Rows:
-        pair, wanted, into, rows = self.pair, self.spec.positions, self.spec.into, self._alignment
-        if self.spec.ablation:  # it needs no value from the other run, and so reaches every position of its own
-            whole = np.full((len(pair.tokens[into]), 2), -1)
-            whole[:, into], whole[rows[:, into]] = np.arange(len(whole)), rows
-            rows = whole
+    def _reachable(self) -> PositionPairs:
+        """An ablation needs no value from the other run, and so reaches every position of its own side."""
+        if not self.options.ablation:
+            return self._alignment
+        length = len(self.pair.tokens[self.side])
+        positions = np.full((length, len(Side)), _NO_COUNTERPART)
+        positions[:, self.side] = np.arange(length)
+        positions[self._alignment[:, self.side]] = self._alignment
+        return positions
+
+    @cached_property
+    def _selected(self) -> PositionPairs:
+        """The positions that the option `positions` chooses."""
+        wanted = self.options.positions
         if not isinstance(wanted, str):
-            return self._at(rows, wanted)
-        if wanted not in WHOLE_TEXT or wanted in self.prompt.marks:
-            return self._at(rows, self.prompt.regions().get(wanted, []))
-        same = (rows >= 0).all(1) & (pair.clean_tokens.numpy()[rows[:, 0]] == pair.perturbed_tokens.numpy()[rows[:, 1]])
-        return {"all": rows, "edited": rows[~same], "untouched": rows[same]}[wanted]
+            return self._at_clean_positions(self._reachable, wanted)
+        if wanted not in EDIT_SELECTIONS:
+            return self._at_clean_positions(self._reachable, self.prompt.regions().get(wanted, []))
+        if wanted == "all":
+            return self._reachable
+        is_untouched = self._hold_the_same_token(self._reachable)
+        return self._reachable[is_untouched if wanted == "untouched" else ~is_untouched]
 
-    def _at(self, rows: Rows, positions: Sequence[int]) -> Rows:
-        resolved = [position + len(self.prompt.clean_tokens) * (position < 0) for position in positions]
-        return rows[np.isin(rows[:, 0], resolved) & (rows[:, 0] >= 0)]
+    def _hold_the_same_token(self, positions: PositionPairs) -> Bool[np.ndarray, " n"]:
+        clean, perturbed = (self.pair.tokens[side].numpy()[positions[:, side]] for side in Side)
+        return (positions != _NO_COUNTERPART).all(1) & (clean == perturbed)
 
-    @cached_property
-    def places(self) -> dict[Place, Rows]:
-        """What is patched at a time, by name. A position that was asked for from the end keeps that name.
-
-        Before the first edit both sides hold the same values. Patching one into the other does nothing there, so those
-        rows are left out, and a place may be empty.
-        """
-        rows, spec = self._selected, self.spec
-        places: dict[Place, Rows] = {None: rows}
-        if spec.by_position:
-            positions = rows[rows[:, 0] >= 0, 0].tolist() if isinstance(spec.positions, str) else sorted(spec.positions)
-            named: dict[Place, list[int]] = {one: [one] for one in positions}
-            if spec.by_position == "marks":  # an answer of several tokens is read at positions of its own, too
-                named = {name: list(own) for name, own in self.prompt.regions().items()}
-                named.setdefault("answer", list(range(len(self.prompt.clean_tokens), len(self.pair.clean_tokens))))
-            places = {name: own for name, chosen in named.items() if len(own := self._at(rows, chosen))}
-        return {name: own if spec.ablation else own[own.max(1) >= self.pair.shared] for name, own in places.items()}
+    def _at_clean_positions(self, positions: PositionPairs, wanted: Sequence[int]) -> PositionPairs:
+        prompt_length = len(self.prompt.clean_tokens)
+        from_start = [position + prompt_length if position < 0 else position for position in wanted]
+        clean = positions[:, Side.CLEAN]
+        return positions[np.isin(clean, from_start) & (clean >= 0)]
 
     @cached_property
-    def active(self) -> Rows:
-        """The rows of all places, in the order of the run that is patched."""
-        rows = np.concatenate([np.empty((0, 2), int), *self.places.values()])
-        return rows[np.unique(rows[:, self.spec.into], return_index=True)[1]]
+    def places(self) -> dict[Place, PositionPairs]:
+        """The positions that are patched at a time, by name. A place that lies before the first edit is empty."""
+        places: dict[Place, PositionPairs] = {}
+        if self.options.by_position:
+            for name, clean_positions in self._named_positions().items():
+                if len(positions := self._at_clean_positions(self._selected, clean_positions)):
+                    places[name] = positions
+        else:
+            places[None] = self._selected
+        if self.options.ablation:
+            return places
+        return {name: self._from_first_edit(positions) for name, positions in places.items()}
 
-    def source(self, hook: str, rows: Rows) -> tuple[Tensor, Int[np.ndarray, " n"]]:
-        """The tensor that a site's new values come from, and each row's place in it."""
-        into = self.spec.into
-        if self.spec.ablation is None:
-            return self.runs[1 - into].activations[hook], rows[:, 1 - into]
-        # A pooled mean has two places, position 0 and all later ones, and zero has one.
-        return self.means[hook], np.minimum(rows[:, into], len(self.means[hook]) - 1)
+    def _named_positions(self) -> Mapping[int | str, Sequence[int]]:
+        if self.options.by_position == "marks":
+            named: dict[int | str, Sequence[int]] = {}
+            named.update(self.prompt.regions().items())
+            # An answer of several tokens is read at positions of its own, too.
+            named.setdefault("answer", range(len(self.prompt.clean_tokens), len(self.pair.clean_tokens)))
+            return named
+        if isinstance(self.options.positions, str):
+            clean = self._selected[:, Side.CLEAN]
+            return {position: [position] for position in clean[clean >= 0].tolist()}
+        # A position that was asked for from the end keeps that name, so that it lines up across pairs.
+        return {position: [position] for position in sorted(self.options.positions)}
 
-    def patch(self, node: Node, rows: Rows) -> Patch:
-        return Patch(node, rows[:, self.spec.into], *self.source(node.hook, rows))
+    @cached_property
+    def patched_positions(self) -> PositionPairs:
+        """The positions of all places together, in the order of the side that is patched."""
+        positions = np.concatenate([np.empty((0, len(Side)), int), *self.places.values()])
+        _, first_occurrences = np.unique(positions[:, self.side], return_index=True)
+        return positions[first_occurrences]
 
-    def scoring(self, side: int, known: Run) -> Scoring:
-        """How a run of one side is scored. Wherever such a run is not computed, it equals `known`."""
-        reads = [metric.reads(self.pair, side).contiguous() for metric in self.scored]
-        read, subject = torch.cat(reads).unique(), Subject(self.pair, side, self.runs[0].prediction)
+    # What it is patched with, and how it is scored
+
+    def source(self, hook: str, positions: PositionPairs) -> tuple[Tensor, Int[np.ndarray, " n"]]:
+        """Returns the tensor that a site's new values come from, and where in it each position's value is."""
+        if self.options.ablation is None:
+            other = self.side.other
+            return self.runs[other].activations[hook], positions[:, other]
+        # A pooled mean has two entries, for position 0 and for all later ones, and zero has one.
+        values = self.ablation_values[hook]
+        return values, np.minimum(positions[:, self.side], len(values) - 1)
+
+    def patch(self, node: Node, positions: PositionPairs) -> Patch:
+        return Patch(node, positions[:, self.side], *self.source(node.hook, positions))
+
+    def unpatched_values(self, n_targets: int) -> Float[np.ndarray, "target place metric"]:
+        """Returns the patched side's baseline for every cell, which is right for any cell that changes nothing."""
+        return np.tile(self.baselines[self.side], (n_targets, len(self.places), 1))
+
+    def scoring(self, side: Side, known: Run) -> Scoring:
+        """Returns how a run of one side is scored. Wherever such a run is not computed, it equals `known`."""
+        read_by_metric = [metric.reads(self.pair, side).contiguous() for metric in self.scored]
+        read = torch.cat(read_by_metric).unique()
+        run = ScoredRun(self.pair, side, self.runs[Side.CLEAN].prediction)
 
         def score(prediction: Prediction) -> Float[Tensor, "*row metric"]:
             scores = []
-            for metric, own in zip(self.scored, reads, strict=True):
+            for metric, positions in zip(self.scored, read_by_metric, strict=True):
                 assert metric.score is not None
-                part = prediction if len(own) == len(read) else prediction.at(torch.searchsorted(read, own))
-                scores.append(metric.score(part, subject))
-                if prediction.output.requires_grad and not scores[-1].requires_grad:
+                reads_all = len(positions) == len(read)
+                values = metric.score(
+                    prediction if reads_all else prediction.at(torch.searchsorted(read, positions)), run
+                )
+                if prediction.output.requires_grad and not values.requires_grad:
                     raise InputError(f"The metric {metric.name!r} has no gradient: use method='exact'.")
+                scores.append(values)
             return torch.stack(scores, -1)
 
-        return Scoring(read.numpy(), known.prediction, any(metric.argmax for metric in self.scored), score)
+        return Scoring(read.numpy(), known.prediction, any(metric.needs_argmax for metric in self.scored), score)
 
 
-def run_trials(engine: Engine, trials: Sequence[Trial], names: Sequence[str], perturbed: bool = True) -> None:
-    """Give the trials their unpatched runs and baselines. The perturbed side resumes the clean one at its first edit.
+def run_unpatched(engine: Engine, trials: Sequence[Trial], kept_names: Sequence[str], with_perturbed: bool) -> None:
+    """Gives the trials their unpatched runs and baselines. The perturbed side resumes the clean one at its first edit.
 
-    Without `perturbed`, that side is left to the caller, unless it is the clean one.
+    Args:
+        engine: Runs the model.
+        trials: The trials.
+        kept_names: The activations that the runs must keep.
+        with_perturbed: If False, the caller runs the perturbed side of each trial that has anything to patch.
     """
-    metrics, names = [metric for trial in trials for metric in trial.scored], [*names, *engine.resume_names]
-    argmax, gradient = (
-        any(one.argmax for one in metrics),
-        any(one.gradient == "not at the clean run" for one in metrics),
-    )
-    clean = engine.run([trial.pair.clean_tokens for trial in trials], names, argmax, gradient)
-    for trial, run in zip(trials, clean, strict=True):
-        trial.runs = {0: run, 1: run} if trial.pair.unchanged else {0: run}
+    names = [*kept_names, *engine.resume_names]
+    metrics = [metric for trial in trials for metric in trial.scored]
+    argmax = any(metric.needs_argmax for metric in metrics)
+    is_kl_reference = any(metric.is_flat_at_clean_run for metric in metrics)
+
+    clean_runs = engine.run([trial.pair.clean_tokens for trial in trials], names, argmax, gradient=is_kl_reference)
+    waiting = []
+    for trial, run in zip(trials, clean_runs, strict=True):
+        trial.runs = {Side.CLEAN: run}
         for metric in trial.metrics:
             if metric.check:
-                metric.check(Subject(trial.pair, 0, run.prediction))
-    changed = [trial for trial in trials if 1 not in trial.runs and (perturbed or not len(trial.active))]
-    rows = [Row(t.pair.perturbed_tokens, t.runs[0], min(t.pair.shared, len(t.pair.tokens[1]) - 1)) for t in changed]
-    for trial, run in zip(changed, engine.run(rows, names, argmax), strict=True):
-        trial.runs[1] = run
+                metric.check(ScoredRun(trial.pair, Side.CLEAN, run.prediction))
+        if trial.pair.unchanged:
+            trial.runs[Side.PERTURBED] = run
+        elif with_perturbed or not len(trial.patched_positions):
+            waiting.append(trial)
+
+    for trial, run in zip(waiting, engine.run(list(map(_perturbed_row, waiting)), names, argmax), strict=True):
+        trial.runs[Side.PERTURBED] = run
     for trial in trials:
-        for side, run in trial.runs.items() if trial.scored else ():
-            scoring = trial.scoring(side, run)
-            trial.baselines[side, trial.columns] = scoring.score(
-                run.prediction.at(torch.from_numpy(scoring.read))
-            ).cpu()
+        if trial.scored:
+            _set_baselines(trial)
+
+
+def _perturbed_row(trial: Trial) -> Row:
+    tokens = trial.pair.perturbed_tokens
+    return Row(tokens, trial.runs[Side.CLEAN], start=min(trial.pair.shared_prefix, len(tokens) - 1))
+
+
+def _set_baselines(trial: Trial) -> None:
+    for side, run in trial.runs.items():
+        scoring = trial.scoring(side, run)
+        prediction = run.prediction.at(torch.from_numpy(scoring.read))
+        trial.baselines[side, trial.scored_columns] = scoring.score(prediction).cpu()

@@ -1,9 +1,9 @@
-"""Causal attention for the fused loop: from the start, or after each row's past.
+"""Computes causal attention for the fused engine, with or without a KV cache.
 
-Keys and values may have fewer heads than queries. Query head h then reads head h // (heads // kv_heads).
+Under grouped-query attention, keys and values have fewer heads than queries. Query head h then reads key/value head
+h // (heads // kv_heads).
 """
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -12,78 +12,146 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.engine.batch import Heads, Past, Transcript
+from perturbprop.engine.activations import Hook
+from perturbprop.engine.kv_cache import GrowingKVCache, Heads, KVCache
+
+# For these numbers of queries, PyTorch's CPU kernel computes the masked half of the scores as well.
+_BANDED_QUERY_COUNTS = range(48, 1025)
+# A first or last band of at most this many queries is merged into its neighbour.
+_THIN_BAND = 8
 
 
 def rotate(x: Heads, cos: Float[Tensor, "#batch pos rotary"], sin: Float[Tensor, "#batch pos rotary"]) -> Heads:
-    """Rotary embedding of the leading dimensions of each head."""
-    width = cos.shape[-1]
-    first, second = x[..., : width // 2], x[..., width // 2 : width]
-    turned = torch.addcmul(x[..., :width] * cos[:, :, None], torch.cat([-second, first], -1), sin[:, :, None])
-    return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
+    """Applies the rotary embedding to the leading dimensions of each head, and leaves any others as they are."""
+    d_rotary = cos.shape[-1]
+    first_half = x[..., : d_rotary // 2]
+    second_half = x[..., d_rotary // 2 : d_rotary]
+    quarter_turned = torch.cat([-second_half, first_half], -1)
+    rotated = torch.addcmul(x[..., :d_rotary] * cos[:, :, None], quarter_turned, sin[:, :, None])
+    if d_rotary == x.shape[-1]:
+        return rotated
+    return torch.cat([rotated, x[..., d_rotary:]], -1)
 
 
-def _causal_mask(queries: int, keys: int, like: Tensor) -> Float[Tensor, "query key"]:
-    return like.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
+def attend(q: Heads, k: Heads, v: Heads, scale: float, pattern_hook: Hook | None = None) -> Heads:
+    """Returns each head's output, z. If there are fewer queries than keys, they belong to the last positions.
+
+    The attention pattern is built only if there is a hook for it.
+    """
+    if pattern_hook is not None:
+        return _attend_with_pattern(q, k, v, scale, pattern_hook)
+    if q.device.type == "cpu" and q.shape[1] in _BANDED_QUERY_COUNTS and not q.requires_grad:
+        return _attend_in_bands(q, k, v, scale)
+    return _attend_with_sdpa(q, k, v, scale)
 
 
-def _attend_fused(q: Heads, k: Heads, v: Heads, scale: float, mask: Tensor | None = None) -> Heads:
-    queries, keys, group = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
-    if mask is None and queries != keys:
-        mask = _causal_mask(queries, keys, q)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if group > 1 and q.device.type != "cpu":
+def attend_with_cache(kv_cache: KVCache, layer: int, q: Heads, k: Heads, v: Heads, scale: float) -> Heads:
+    """Returns each head's output, z, at new positions that also attend to the cached ones."""
+    n_rows, n_new = q.shape[:2]
+    has_one_prefix = len(kv_cache.prefixes) == 1 and kv_cache.mask is None
+    if has_one_prefix and kv_cache.width > 2 * n_new and not isinstance(kv_cache, GrowingKVCache):
+        base = kv_cache.prefixes[0].base
+        prefix_keys = base["keys", layer][: kv_cache.width]
+        prefix_values = base["values", layer][: kv_cache.width]
+        return _attend_to_shared_prefix(prefix_keys, prefix_values, q, k, v, scale)
+
+    k = kv_cache.extended("keys", layer, k)
+    v = kv_cache.extended("values", layer, v)
+    if kv_cache.mask is None:
+        return attend(q, k, v, scale)
+    is_padding = ~F.pad(kv_cache.mask[:n_rows], (0, n_new), value=True)
+    mask = _causal_mask(n_new, k.shape[1], like=q).masked_fill(is_padding[:, None, None], -torch.inf)
+    return _attend_with_sdpa(q, k, v, scale, mask)
+
+
+def _causal_mask(n_queries: int, n_keys: int, like: Tensor) -> Float[Tensor, "query key"]:
+    """Returns the mask to add to the scores of the last `n_queries` positions: -inf at later keys, and otherwise 0."""
+    return like.new_full((n_queries, n_keys), -torch.inf).triu_(n_keys - n_queries + 1)
+
+
+def _attend_with_sdpa(
+    q: Heads, k: Heads, v: Heads, scale: float, mask: Float[Tensor, "*batch query key"] | None = None
+) -> Heads:
+    """Attends with PyTorch's own kernel. The mask is causal unless one is given."""
+    n_queries = q.shape[1]
+    n_keys = k.shape[1]
+    group_size = q.shape[2] // k.shape[2]
+    if mask is None and n_queries != n_keys:
+        # `is_causal` would take the queries for the first positions, and not the last.
+        mask = _causal_mask(n_queries, n_keys, like=q)
+
+    q = q.transpose(1, 2)
+    k = k.transpose(1, 2)
+    v = v.transpose(1, 2)
+    is_grouped = group_size > 1
+    if is_grouped and q.device.type != "cpu":
         # CUDA's fast kernels take grouped heads only in half precision and without a mask.
-        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
-    z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=group > 1)
+        k = k.repeat_interleave(group_size, 1)
+        v = v.repeat_interleave(group_size, 1)
+        is_grouped = False
+    z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=is_grouped)
     return z.transpose(1, 2)
 
 
-def attend(q: Heads, k: Heads, v: Heads, scale: float, on_pattern: Callable[[Tensor], Tensor] | None = None) -> Heads:
-    """Attention of the last positions to all. The pattern is built only if a hook wants it."""
-    queries, keys, group = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
-    if on_pattern is None:
-        if q.device.type != "cpu" or not 48 <= queries <= 1024 or q.requires_grad:
-            return _attend_fused(q, k, v, scale)
-        # At these sizes PyTorch computes the masked half as well. Bands of queries skip most of it.
-        width, first = 32 * max(1, keys // 128), keys - queries
-        edges = [first, *(edge for edge in range(width, keys - 8, width) if edge > first + 8), keys]
-        bands = [_attend_fused(q[:, a - first : b - first], k[:, :b], v[:, :b], scale) for a, b in pairwise(edges)]
-        return torch.cat(bands, 1)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if group > 1:
-        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    scores = ((q.float() * scale) @ k.float().mT).add_(_causal_mask(queries, keys, q))
-    return (on_pattern(scores.softmax(-1)).to(v.dtype) @ v).transpose(1, 2)
+def _attend_in_bands(q: Heads, k: Heads, v: Heads, scale: float) -> Heads:
+    """Attends one band of queries at a time, to the keys up to the band's end, which skips most masked scores."""
+    n_keys = k.shape[1]
+    first_query = n_keys - q.shape[1]
+    band_size = 32 * max(1, n_keys // 128)
+    cuts = [cut for cut in range(band_size, n_keys - _THIN_BAND, band_size) if cut > first_query + _THIN_BAND]
+
+    bands = []
+    for start, stop in pairwise([first_query, *cuts, n_keys]):
+        queries = q[:, start - first_query : stop - first_query]
+        bands.append(_attend_with_sdpa(queries, k[:, :stop], v[:, :stop], scale))
+    return torch.cat(bands, 1)
 
 
-def attend_after(past: Past, layer: int, q: Heads, k: Heads, v: Heads, scale: float) -> Heads:
-    """Attention of new positions to themselves and to each row's past."""
-    batch, n = q.shape[:2]
-    if len(past.groups) == 1 and past.real is None and past.width > 2 * n and not isinstance(past, Transcript):
-        base = past.groups[0].base
-        return _attend_shared(base["keys", layer][: past.width], base["values", layer][: past.width], q, k, v, scale)
-    k, v = past.extended("keys", layer, k), past.extended("values", layer, v)
-    if past.real is None:
-        return attend(q, k, v, scale)
-    padding = ~F.pad(past.real[:batch], (0, n), value=True)[:, None, None]
-    return _attend_fused(q, k, v, scale, _causal_mask(n, k.shape[1], q).masked_fill(padding, -torch.inf))
+def _attend_with_pattern(q: Heads, k: Heads, v: Heads, scale: float, pattern_hook: Hook) -> Heads:
+    """Attends through an explicit float32 pattern, which the hook may read or replace."""
+    n_queries = q.shape[1]
+    n_keys = k.shape[1]
+    group_size = q.shape[2] // k.shape[2]
+
+    q = q.transpose(1, 2)
+    k = k.transpose(1, 2)
+    v = v.transpose(1, 2)
+    if group_size > 1:
+        k = k.repeat_interleave(group_size, 1)
+        v = v.repeat_interleave(group_size, 1)
+    scores = (q.float() * scale) @ k.float().mT
+    scores.add_(_causal_mask(n_queries, n_keys, like=q))
+    pattern = pattern_hook(scores.softmax(-1))
+    return (pattern.to(v.dtype) @ v).transpose(1, 2)
 
 
-def _attend_shared(
-    keys: Float[Tensor, "past kv d_head"],
-    values: Float[Tensor, "past kv d_head"],
+def _attend_to_shared_prefix(
+    prefix_keys: Float[Tensor, "prefix kv d_head"],
+    prefix_values: Float[Tensor, "prefix kv d_head"],
     q: Heads,
     k: Heads,
     v: Heads,
     scale: float,
 ) -> Heads:
-    """Copying one long past for every row would cost more than the attention, so all rows read one copy."""
-    n = q.shape[1]
-    q = rearrange(q * scale, "b n (kv group) d -> kv b (group n) d", kv=k.shape[2]).contiguous()
-    own = q @ rearrange(k, "b n kv d -> kv b d n") + _causal_mask(n, n, q).repeat(q.shape[2] // n, 1)
-    shared = q.flatten(1, 2) @ rearrange(keys, "p kv d -> kv d p")
-    pattern = torch.cat([shared, own.flatten(1, 2)], -1).softmax(-1)
-    z = pattern[..., : len(keys)] @ rearrange(values, "p kv d -> kv p d")
-    z = z.view_as(q) + pattern[..., len(keys) :].reshape(own.shape) @ rearrange(v, "b n kv d -> kv b n d")
-    return rearrange(z, "kv b (group n) d -> b n (kv group) d", n=n)
+    """Attends to one copy of a prefix that all rows share, since a copy for each would cost more than the attention.
+
+    The prefix and the rows' new positions are scored separately, and share one softmax.
+    """
+    n_new = q.shape[1]
+    n_prefix = len(prefix_keys)
+    n_kv_heads = k.shape[2]
+    group_size = q.shape[2] // n_kv_heads
+
+    q = rearrange(q * scale, "batch new (kv group) d -> kv batch (group new) d", kv=n_kv_heads).contiguous()
+    causal_mask = _causal_mask(n_new, n_new, like=q).repeat(group_size, 1)
+    new_scores = q @ rearrange(k, "batch new kv d -> kv batch d new") + causal_mask
+    prefix_scores = q.flatten(1, 2) @ rearrange(prefix_keys, "prefix kv d -> kv d prefix")
+
+    pattern = torch.cat([prefix_scores, new_scores.flatten(1, 2)], -1).softmax(-1)
+    prefix_pattern = pattern[..., :n_prefix]
+    new_pattern = pattern[..., n_prefix:].reshape(new_scores.shape)
+
+    from_prefix = prefix_pattern @ rearrange(prefix_values, "prefix kv d -> kv prefix d")
+    from_new = new_pattern @ rearrange(v, "batch new kv d -> kv batch new d")
+    z = from_prefix.view_as(q) + from_new
+    return rearrange(z, "kv batch (group new) d -> batch new (kv group) d", new=n_new)

@@ -1,1 +1,1 @@
-"""The hooks engine: the TransformerLens bridge itself, for every architecture."""
+"""The hooks engine, which runs the TransformerLens bridge itself and so serves every architecture."""

@@ -1,144 +1,199 @@
-"""Runs the bridge with ordinary hooks, and where it can, resumes it at a layer and a position."""
+"""Runs the bridge with ordinary hooks, and resumes a run at a layer and a position where the model allows that."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
+lazy from transformer_lens.model_bridge import TransformerBridge
 
 from perturbprop.engine.activations import Hooks, Run, spans_keys
 from perturbprop.engine.architecture import affine, all_modules, hf_config
-from perturbprop.engine.base import Engine
+from perturbprop.engine.base import Engine, NextTokens
 from perturbprop.engine.batch import Batch, Row
-from perturbprop.engine.hooks.instrumented import InstrumentedPass, Unembedded
-from perturbprop.engine.kernels import FastProducts, pack_if_fitting
-from perturbprop.engine.readout import CappedUnembedding, Logits, Unembedding
+from perturbprop.engine.hooks.instrumented import InstrumentedPass, ReachedUnembedding, SkippedBlocks
+from perturbprop.engine.kernels import FastProducts, pack_if_affordable
+from perturbprop.engine.readout import LogitsReadout
+from perturbprop.engine.unembedding import CappedUnembedding, Unembedding
 from perturbprop.errors import InputError
 from perturbprop.graph.sites import hook_names
-lazy from perturbprop.engine.hooks.cache import cache_of
+lazy from perturbprop.engine.hooks.cache import as_hf_cache
 
 
 class Shortcuts(NamedTuple):
-    """What may be skipped in a model. `probe.py` finds out; the defaults are right for any."""
+    """The work that may be skipped in a model. `Probe` finds this out, and the defaults are right for any model.
 
-    unembeds: bool = False  # its logits follow from the unembedding's input, by a scale and a cap that we know
-    resumes: bool = False  # it gives the same outputs from a padded past and from a later block's input
-    tuples: bool = False  # its blocks return tuples
+    Attributes:
+        stops_at_unembedding: Whether the logits follow from the unembedding's input by a scale and a soft cap that we
+            know, so that a pass can stop there.
+        resumes: Whether the model gives the same outputs from a padded KV cache, and from a later block's input.
+        blocks_return_tuples: Whether a skipped block must return a tuple in place of a tensor.
+    """
+
+    stops_at_unembedding: bool = False
+    resumes: bool = False
+    blocks_return_tuples: bool = False
 
 
 class HooksEngine(Engine):
+    """An engine that calls the model's own forward pass, and reaches its activations through hook points."""
+
     name = "hooks"
 
-    def __init__(self, bridge: Any, context: int, budget: int, shortcuts: Shortcuts, user_hooks: bool = False) -> None:
+    def __init__(
+        self, bridge: TransformerBridge, context: int, budget: int, shortcuts: Shortcuts, user_hooks: bool = False
+    ) -> None:
         super().__init__(bridge, context, budget)
-        self.shortcuts, self.user_hooks, self._points = shortcuts, user_hooks, bridge.hook_dict
+        self.shortcuts = shortcuts
+        self.user_hooks = user_hooks
         self.products = FastProducts(all_modules(bridge))
-        config = hf_config(bridge) and hf_config(bridge).get_text_config()
-        self.readout = Logits(self.d_vocab)
-        if shortcuts.unembeds:
-            self.scale, parts = bridge.adapter.output_logits_scale(), affine(bridge.unembed)
-            cap = max(0, getattr(bridge.cfg, "output_logits_soft_cap", None) or 0)
-            self.readout = CappedUnembedding(*parts, cap) if cap else Unembedding(*parts)
-        self.longest_resumed = 0
+        self._hook_points = bridge.hook_dict
+
+        if shortcuts.stops_at_unembedding:
+            self.logit_scale = bridge.adapter.output_logits_scale()
+            self.readout = _read_unembedding(bridge)
+        else:
+            self.readout = LogitsReadout(self.d_vocab)
+
         if shortcuts.resumes:
-            self.prefix_names = hook_names(("keys", "values"), range(self.n_layers))
-            self.resume_names = hook_names(("keys", "values", "resid_pre"), range(self.n_layers))
-            self.longest_resumed = min(context, _stable_length(config) or context)
+            layers = range(self.n_layers)
+            self.prefix_names = hook_names(("keys", "values"), layers)
+            self.resume_names = hook_names(("keys", "values", "resid_pre"), layers)
+            self.longest_resumed = min(context, _longrope_switch(bridge) or context)
+        else:
+            self.longest_resumed = 0
 
     def supports(self, name: str) -> bool:
-        return name in self._points or name in self.prefix_names
+        return name in self._hook_points or name in self.prefix_names
 
     def check_writable(self, name: str) -> None:
-        # NaN spreads from any activation that the model goes on with, however little that matters otherwise.
+        # NaN reaches the output from any activation that the model goes on with, however little it matters otherwise.
         batch = Batch.of([Row(torch.tensor([1, 2]))], self.device)
-        if not self._forward(batch, {name: lambda activation: activation * torch.nan}).isnan().any():
+        output = self._forward(batch, {name: lambda activation: activation * torch.nan})
+        if not output.isnan().any():
             raise InputError(f"TransformerLens can read this model's {name} but not change it: choose another site.")
 
     def expect_heavy_use(self) -> None:
-        unembedding = getattr(self.readout, "chunks", [])
-        inside = [linear for linear in self.products.linears.values() if linear.d_out != self.d_vocab]
-        pack_if_fitting(inside + unembedding, self.budget)
+        linears = [linear for linear in self.products.linears.values() if linear.d_out != self.d_vocab]
+        if isinstance(self.readout, Unembedding):
+            linears += self.readout.chunks
+        pack_if_affordable(linears, self.budget)
 
     def working_floats(self, length: int, start: int) -> int:
         per_position = 32 * self.d_model + 4 * self.n_heads * length + self.readout.working_floats
-        return (length - start) * per_position + 4 * length * self.d_model
+        keys_and_values = 4 * length * self.d_model
+        return (length - start) * per_position + keys_and_values
 
-    def _hooked[Output](self, forward: Callable[[], Output], batch: Batch, hooks: Hooks, **shortcuts: Any) -> Output:
-        """Call `forward` with the hooks attached, and with the `shortcuts` of an `InstrumentedPass`."""
-        names = [name for name in hooks if name not in self.prefix_names]  # the KV cache applies the others
-        called: set[str] = set()
+    def _forward(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch read width"]:
+        def forward() -> Float[Tensor, "batch read width"]:
+            try:
+                logits = self._call_model(batch, hooks)
+            except ReachedUnembedding as reached:
+                return batch.at_read(reached.unembedding_input.to(self.device)) * self.logit_scale
+            return batch.at_read(logits.to(self.device))
 
-        def through(point: Any, activation: Tensor) -> Tensor:
-            for name in names_at[point]:
+        unembedding = self.bridge.unembed.original_component if self.shortcuts.stops_at_unembedding else None
+        return self._with_hooks(forward, batch, hooks, self._skipped_blocks(batch), unembedding)
+
+    def _skipped_blocks(self, batch: Batch) -> SkippedBlocks | None:
+        """Returns the blocks before the first one that any row needs, or None if the pass needs them all."""
+        first_layer = batch.rows[0].first_layer
+        if first_layer == 0:
+            return None
+        residual = batch.base_activation("resid_pre", first_layer, slice(0, len(batch.rows)))
+        output = (residual, None) if self.shortcuts.blocks_return_tuples else residual
+        return SkippedBlocks(list(self.bridge.blocks)[:first_layer], output)
+
+    def _call_model(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch pos vocab"]:
+        if not self.shortcuts.resumes:
+            return self.bridge(batch.tokens)
+
+        padding_options = {}
+        if batch.kv_cache is not None and batch.kv_cache.mask is not None:
+            n_new = batch.tokens.shape[1]
+            padding_options["attention_mask"] = F.pad(batch.kv_cache.mask, (0, n_new), value=True).long()
+        # Hugging Face makes the causal masks, the rotary angles and the final norm itself.
+        result = self.bridge.original_model(
+            batch.tokens,
+            past_key_values=as_hf_cache(batch.kv_cache, hooks, self.n_layers),
+            position_ids=batch.positions.expand_as(batch.tokens),
+            use_cache=True,
+            output_attentions=False,
+            **padding_options,
+        )
+        return result.logits
+
+    def _with_hooks[Result](
+        self,
+        forward: Callable[[], Result],
+        batch: Batch,
+        hooks: Hooks,
+        skipped: SkippedBlocks | None = None,
+        unembedding: torch.nn.Module | None = None,
+    ) -> Result:
+        """Calls `forward` in an `InstrumentedPass`, and refuses a hook that the model does not serve properly."""
+        # Keys and values have no hook point. The KV cache applies their hooks.
+        names = [name for name in hooks if name not in self.prefix_names]
+        never_called = set(names)
+
+        def apply_hooks(point_names: Sequence[str], activation: Tensor) -> Tensor:
+            for name in point_names:
                 if not spans_keys(name) and activation.shape[:2] != batch.tokens.shape:
                     raise InputError(f"This model's {name} does not hold one value a position: choose another site.")
-                called.add(name)
+                never_called.discard(name)
+                hooked = hooks[name](activation.to(self.device))
                 # The model goes on with a copy, so that a later in-place step cannot alter what was kept.
-                activation = hooks[name](activation.to(self.device)).to(activation.device, copy=True)
+                activation = hooked.to(activation.device, copy=True)
             return activation
 
         # One hook point can have several names.
-        names_at = defaultdict(list)
+        names_by_point = defaultdict(list)
         for name in names:
-            names_at[self._points[name]].append(name)
-        by_point = {point: partial(through, point) for point in names_at}
-        output = InstrumentedPass(by_point, self.products, **shortcuts).run(forward)
-        if missed := set(names) - called:
-            raise InputError(f"TransformerLens never calls this model's {min(missed)}: choose another site.")
-        return output
+            names_by_point[self._hook_points[name]].append(name)
+        point_hooks = {point: partial(apply_hooks, point_names) for point, point_names in names_by_point.items()}
 
-    def _call(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch pos vocab"]:
-        if not self.shortcuts.resumes:
-            return self.bridge(batch.tokens)
-        past, width = batch.past, batch.tokens.shape[1]
-        options = {"position_ids": batch.positions.expand_as(batch.tokens), "use_cache": True}
-        if past is not None and past.real is not None:
-            options["attention_mask"] = F.pad(past.real, (0, width), value=True).long()
-        # Hugging Face makes the masks, the rotary angles and the final norm itself.
-        cache = cache_of(past, hooks, self.n_layers)
-        return self.bridge.original_model(
-            batch.tokens, past_key_values=cache, output_attentions=False, **options
-        ).logits
+        result = InstrumentedPass(point_hooks, self.products, skipped, unembedding).run(forward)
+        if never_called:
+            raise InputError(f"TransformerLens never calls this model's {min(never_called)}: choose another site.")
+        return result
 
-    def _forward(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch read width"]:
-        shortcuts: dict[str, Any] = {}
-        if layer := (batch.rows[0].stage or 0) // 2:
-            residual = batch.resumed("resid_pre", layer, slice(0, len(batch.rows)))
-            shortcuts["skipped"] = list(self.bridge.blocks)[:layer]
-            shortcuts["skipped_output"] = (residual, None) if self.shortcuts.tuples else residual
-        if self.shortcuts.unembeds:
-            shortcuts["unembedding"] = self.bridge.unembed.original_component
-
-        def forward() -> Tensor:
-            try:
-                return batch.at_read(self._call(batch, hooks).to(self.device))
-            except Unembedded as early:
-                return batch.at_read(early.args[0].to(self.device)) * self.scale
-
-        return self._hooked(forward, batch, hooks, **shortcuts)
-
-    def _continued_whole(self, runs: Sequence[Run]) -> Iterator[Int[Tensor, "batch 1"]]:
-        """A model that we cannot resume, such as one with recurrent layers, may still have a cache of its own."""
-        if self.user_hooks or self.shortcuts.resumes or hf_config(self.bridge) is None:
-            yield from super()._continued_whole(runs)
-            return
-        batch = Batch.of([Row(run.tokens, patches=run.patches) for run in runs], self.device)
-        prefill = partial(self.bridge, batch.tokens, return_type="logits_and_cache", use_cache=True)
-        logits, cache = self._hooked(prefill, batch, batch.patch_hooks())
-        if cache is None:
-            yield from super()._continued_whole(runs)
-        while True:
-            yield (tokens := self.finite(logits[:, -1:]).argmax(-1).to(self.device))
-            logits = self.bridge(tokens, past_key_values=cache)
+    def _decode_unresumable(self, runs: Sequence[Run]) -> Iterator[NextTokens]:
+        """Decodes with the model's own cache where it has one, as a model with recurrent layers may."""
+        may_use_own_cache = not self.user_hooks and not self.shortcuts.resumes and hf_config(self.bridge) is not None
+        if may_use_own_cache:
+            batch = Batch.of([Row(run.tokens, patches=run.patches) for run in runs], self.device)
+            prefill = partial(self.bridge, batch.tokens, return_type="logits_and_cache", use_cache=True)
+            logits, cache = self._with_hooks(prefill, batch, batch.patch_hooks())
+            if cache is not None:
+                while True:
+                    tokens = self.finite(logits[:, -1:]).argmax(-1).to(self.device)
+                    yield tokens
+                    logits = self.bridge(tokens, past_key_values=cache)
+        yield from super()._decode_unresumable(runs)
 
 
-def _stable_length(config: Any) -> int | None:
-    """Past this length, LongRoPE turns every position by other angles, so that a prefix's keys no longer hold."""
-    rotary = getattr(config, "rope_parameters", None) or {}
-    if rotary.get("rope_type") != "longrope":
+def _read_unembedding(bridge: TransformerBridge) -> Unembedding:
+    weight, bias = affine(bridge.unembed)
+    cap = getattr(bridge.cfg, "output_logits_soft_cap", None)
+    if cap is not None and cap > 0:
+        return CappedUnembedding(weight, bias, cap)
+    return Unembedding(weight, bias)
+
+
+def _longrope_switch(bridge: TransformerBridge) -> int | None:
+    """Returns the length past which LongRoPE changes its angles, or None if the model does not use LongRoPE.
+
+    A longer sequence rotates every position differently, so the cached keys of its prefix do not hold for it.
+    """
+    config = hf_config(bridge)
+    if config is None:
         return None
-    return rotary.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    text_config = config.get_text_config()
+    rope_parameters = getattr(text_config, "rope_parameters", None) or {}
+    if rope_parameters.get("rope_type") != "longrope":
+        return None
+    return rope_parameters.get("original_max_position_embeddings") or text_config.original_max_position_embeddings

@@ -1,66 +1,90 @@
-"""The changes that the hooks engine makes to a user's model for the length of one pass."""
+"""Makes the changes that the hooks engine needs in a user's model, and undoes them after one pass."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
+lazy from transformer_lens.hook_points import HookPoint
 
+from perturbprop.engine.activations import Hook
 from perturbprop.engine.borrowing import AttachedHooks, then_undo
 
 
-class Unembedded(Exception):
-    """Ends a pass at the unembedding, and carries its input."""
+class ReachedUnembedding(Exception):
+    """Ends a pass just before the unembedding, and carries that module's input."""
+
+    def __init__(self, unembedding_input: Tensor) -> None:
+        super().__init__()
+        self.unembedding_input = unembedding_input
+
+
+class SkippedBlocks(NamedTuple):
+    """The first blocks of a model, which return `output` at once in place of running.
+
+    `output` is the input of the first block that does run, in the form in which a block returns it.
+    """
+
+    blocks: Sequence[torch.nn.Module]
+    output: Tensor | tuple[Tensor, None]
 
 
 class InstrumentedPass:
-    """One pass under our hooks. The model is left as it was found.
+    """Runs one forward pass under our hooks, and leaves the model as it was found.
 
     The changes act only in the thread that made them, so a pass that the user runs in another thread neither meets
     our patches nor overwrites the activations that we keep.
 
     Args:
-        hooks: For some of TransformerLens's hook points, a function from the activation to its replacement.
+        hooks: The hook for each of some of TransformerLens's hook points.
         products: The faster matrix products to use.
-        skipped: The first blocks, which return `skipped_output` at once.
-        skipped_output: The input of the first block that runs, in the form in which a block returns it.
-        unembedding: If given, the pass ends before this module, by raising `Unembedded`.
+        skipped: The blocks that are not run, if any.
+        unembedding: If given, the pass ends before this module, by raising `ReachedUnembedding`.
     """
 
     def __init__(
         self,
-        hooks: Mapping[Any, Callable[[Tensor], Tensor]],
+        hooks: Mapping[HookPoint, Hook],
         products: TorchFunctionMode,
-        skipped: Sequence[torch.nn.Module] = (),
-        skipped_output: Any = None,
+        skipped: SkippedBlocks | None = None,
         unembedding: torch.nn.Module | None = None,
     ) -> None:
         self.hooks = hooks
         self.products = products
-        self.skipped_output = skipped_output
+        self.skipped = skipped
         self.unembedding = unembedding
         self.thread = threading.get_ident()
-        self.earlier_hooks = AttachedHooks(hooks if unembedding is None else [*hooks, unembedding])
-        # The bridge hands `block.forward = ...` on to the module that it wraps, and `vars` does not.
-        self.earlier_forwards = {block: vars(block).get("forward") for block in skipped}
 
-    def run[Output](self, forward: Callable[[], Output]) -> Output:
+        hooked_modules = list(hooks)
+        if unembedding is not None:
+            hooked_modules.append(unembedding)
+        self.earlier_hooks = AttachedHooks(hooked_modules)
+        # A block's `forward` is read and set through `vars`, since the bridge would hand `block.forward = ...` on to
+        # the module that it wraps.
+        self.earlier_forwards = {}
+        if skipped is not None:
+            self.earlier_forwards = {block: vars(block).get("forward") for block in skipped.blocks}
+
+    def run[Result](self, forward: Callable[[], Result]) -> Result:
+        """Calls `forward` with the changes in place."""
         return then_undo(partial(self._attach_and_call, forward), self._detach)
 
-    def _attach_and_call[Output](self, forward: Callable[[], Output]) -> Output:
+    def _attach_and_call[Result](self, forward: Callable[[], Result]) -> Result:
         for point, hook in self.hooks.items():
-            point.add_hook(partial(self._apply, hook))
-        for block in self.earlier_forwards:
-            vars(block)["forward"] = partial(self._skip, block.forward)
+            point.add_hook(partial(self._apply_hook, hook))
+        if self.skipped is not None:
+            for block in self.skipped.blocks:
+                vars(block)["forward"] = partial(self._skip_block, block.forward, self.skipped.output)
         if self.unembedding is not None:
-            self.unembedding.register_forward_pre_hook(self._stop)
+            self.unembedding.register_forward_pre_hook(self._stop_pass)
         self.products.__enter__()
         return forward()
 
     def _detach(self) -> None:
+        """Undoes whichever changes have been made. It is safe to call again."""
         if _get_current_function_mode() is self.products:
             self.products.__exit__(None, None, None)
         self.earlier_hooks.remove_newer()
@@ -74,12 +98,12 @@ class InstrumentedPass:
     def _in_own_thread(self) -> bool:
         return threading.get_ident() == self.thread
 
-    def _apply(self, function: Callable[[Tensor], Tensor], activation: Tensor, **_: Any) -> Tensor | None:
+    def _apply_hook(self, function: Hook, activation: Tensor, **_: object) -> Tensor | None:
         return function(activation) if self._in_own_thread else None
 
-    def _skip(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        return self.skipped_output if self._in_own_thread else forward(*arguments, **options)
+    def _skip_block(self, forward: Callable[..., object], output: object, /, *args: object, **kwargs: object) -> object:
+        return output if self._in_own_thread else forward(*args, **kwargs)
 
-    def _stop(self, _: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def _stop_pass(self, _: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if self._in_own_thread:
-            raise Unembedded(inputs[0])
+            raise ReachedUnembedding(inputs[0])

@@ -1,10 +1,11 @@
-"""Runs near a known one, with only the differences multiplied in bfloat16.
+"""Runs variants of a known run, and multiplies only their differences from it in bfloat16.
 
-With y = y_known + W bf16(x - x_known), the rounding error scales with the change and not with the activations.
+Each linear map is computed as y = y_known + W bfloat16(x - x_known). The rounding error then scales with the change,
+and not with the activations.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -15,79 +16,130 @@ from perturbprop.engine.base import Engine
 from perturbprop.engine.batch import Batch, Row
 from perturbprop.engine.fused.engine import FusedEngine
 from perturbprop.engine.kernels import Linear, bfloat16_is_faster, in_bfloat16
-from perturbprop.engine.low_precision.readout import LowUnembedding, NearReadout
+from perturbprop.engine.low_precision.readout import Int8Unembedding, NearbyReadout
+from perturbprop.engine.memory import FLOAT32_BYTES
 
+# What a result records as its precision if this method was used.
 NAME = "bfloat16 differences"
+
+# In a narrower model, the products are too small a part of the work for bfloat16 to pay.
+_NARROWEST_MODEL = 256
 
 
 class LowPrecision:
-    """An engine's weights in low precision, each copied when first needed. It ends with the call, so none is stale."""
+    """Holds low-precision copies of an engine's weights, each made when it is first needed.
+
+    It lasts only as long as the engine's session, so no copy can go stale.
+
+    Args:
+        engine: The engine whose weights are copied.
+        forced: Whether the user asked for bfloat16, which is then used even where it is not expected to pay.
+    """
 
     def __init__(self, engine: FusedEngine, forced: bool) -> None:
-        self.engine, self.forced = engine, forced
-        self.in_bfloat16 = cache(lambda linear: in_bfloat16([weight for weight, _ in linear.parts]))
+        self.engine = engine
+        self.forced = forced
+        self._bfloat16_maps: dict[Linear, Callable[[Tensor], Tensor]] = {}
 
     @classmethod
     def of(cls, engine: Engine, precision: str) -> LowPrecision | None:
-        """None where the user turned it off, the engine cannot take it, or it would not pay on this machine."""
-        if precision == "float32" or not isinstance(engine, FusedEngine) or engine.dtype != torch.float32:
+        """Returns None if the user turned low precision off, the engine cannot use it, or it would not pay here."""
+        if precision == "float32":
             return None
-        forced = precision == "bfloat16"
-        pays = engine.device.type == "cpu" and engine.d_model >= 256 and bfloat16_is_faster()
-        return cls(engine, forced) if forced or pays else None
+        if not isinstance(engine, FusedEngine) or engine.dtype != torch.float32:
+            return None
+        if precision == "bfloat16":
+            return cls(engine, forced=True)
+        if engine.device.type == "cpu" and engine.d_model >= _NARROWEST_MODEL and bfloat16_is_faster():
+            return cls(engine, forced=False)
+        return None
 
     def fits(self, positions: int, gradients: int = 0) -> bool:
-        """Whether the budget holds both ends of every linear map at these positions, with so many gradients there."""
-        ends = sum(linear.d_in + linear.d_out for block in self.engine.blocks for linear in block.linears)
-        return self.forced or 4 * (ends * (1 + gradients) + self.engine.d_vocab) * positions <= self.engine.budget
+        """Returns whether the memory budget holds what is recorded of the known run. If `forced`, it always does.
+
+        Args:
+            positions: At how many positions every linear map's input and output, and the distribution, are kept.
+            gradients: How many scores' gradients are kept at each of those inputs and outputs.
+        """
+        if self.forced:
+            return True
+        map_floats = sum(linear.d_in + linear.d_out for linear in self.engine.block_linears)
+        floats_per_position = map_floats * (1 + gradients) + self.engine.d_vocab
+        return FLOAT32_BYTES * floats_per_position * positions <= self.engine.budget
+
+    def multiply(self, linear: Linear, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
+        """Multiplies by a map's weights in bfloat16, without its bias, and returns float32."""
+        if linear not in self._bfloat16_maps:
+            self._bfloat16_maps[linear] = in_bfloat16(linear.weights)
+        return self._bfloat16_maps[linear](x.bfloat16()).float()
 
     @cached_property
-    def unembedding(self) -> LowUnembedding:
-        gain = self.engine.bridge.ln_final.original_component.weight.detach().abs()
-        return LowUnembedding(self.engine.readout, gain)
+    def unembedding(self) -> Int8Unembedding:
+        final_gain = self.engine.bridge.ln_final.original_component.weight.detach().abs()
+        return Int8Unembedding(self.engine.readout, final_gain)
 
 
-class Ends(NamedTuple):
-    """A linear map's input and output, or each score's gradient there."""
+class InputAndOutput(NamedTuple):
+    """A tensor at the input of a linear map and one at its output: their values, changes or gradients."""
 
-    x: Float[Tensor, "batch pos d_in"]
-    y: Float[Tensor, "batch pos d_out"]
+    input: Float[Tensor, "batch pos d_in"]
+    output: Float[Tensor, "batch pos d_out"]
 
 
-# Is shown each map, the rows of the known run that it was applied at, and the change of its input and its output.
-Observer = Callable[[Linear, slice, Ends], None]
+# Is given each linear map, the slice of the known run's recorded positions at which it was applied, and the changes of
+# its input and its output.
+type Observer = Callable[[Linear, slice, InputAndOutput], None]
 
 
 class Neighbourhood:
-    """The runs near `known`, from its start on. Made with gradients enabled, `ends` and `output` have a graph."""
+    """Records one known run in float32, and then runs variants of it as bfloat16 differences.
 
-    def __init__(self, low: LowPrecision, known: Row) -> None:
-        self.low, self.start, self.ends = low, known.start, dict[Linear, Ends]()
+    If it is made while gradients are enabled, `recorded` and `output` are part of an autograd graph until `detach`.
 
-        def recorded(linear: Linear, x: Tensor) -> Tensor:
-            # A view, since a gradient at it must not include other maps that read x.
+    Args:
+        low_precision: The engine's weights in low precision.
+        known: The run to record, from its start on.
+
+    Attributes:
+        recorded: Each linear map's input and output in the known run.
+        output: The known run's output.
+        readout: Makes predictions from the variants' outputs.
+    """
+
+    def __init__(self, low_precision: LowPrecision, known: Row) -> None:
+        self.low_precision = low_precision
+        self.engine = low_precision.engine
+        self.start = known.start
+        self.recorded: dict[Linear, InputAndOutput] = {}
+
+        def multiply_and_record(linear: Linear, x: Tensor) -> Tensor:
+            # The gradient at a new view leaves out the other maps that read x.
             x = x.view_as(x).requires_grad_(torch.is_grad_enabled())
-            self.ends[linear] = Ends(x, linear(x))
-            return self.ends[linear].y
+            y = linear(x)
+            self.recorded[linear] = InputAndOutput(x, y)
+            return y
 
-        self.output = low.engine.through(Batch.of([known], low.engine.device), {}, recorded)
-        self.readout = NearReadout(low.unembedding, self.output[0].detach())
+        batch = Batch.of([known], self.engine.device)
+        self.output = self.engine.forward_with(batch, {}, multiply_and_record)
+        self.readout = NearbyReadout(low_precision.unembedding, self.output[0].detach())
 
     def detach(self) -> None:
-        self.ends = {linear: Ends(x.detach(), y.detach()) for linear, (x, y) in self.ends.items()}
+        """Frees the autograd graph of the known run."""
+        self.recorded = {linear: InputAndOutput(x.detach(), y.detach()) for linear, (x, y) in self.recorded.items()}
         self.output = self.output.detach()
 
     def forward(self, rows: Sequence[Row], observer: Observer | None = None) -> Float[Tensor, "batch pos d_model"]:
-        """The outputs of rows that have one start and length, and are in order of stage."""
-        batch, first = Batch.of(rows, self.low.engine.device), rows[0].start - self.start
-        places = slice(first, first + rows[0].length)
+        """Returns the outputs of variants that share one start and one length, and are in order of stage."""
+        batch = Batch.of(rows, self.engine.device)
+        offset = rows[0].start - self.start
+        window = slice(offset, offset + rows[0].length)
 
-        def multiply(linear: Linear, x: Tensor) -> Tensor:
-            x_known, y_known = self.ends[linear]
-            change = x - x_known[:, places]
-            result = self.low.in_bfloat16(linear)(change.bfloat16()).float()
+        def multiply_difference(linear: Linear, x: Tensor) -> Tensor:
+            known = self.recorded[linear]
+            input_change = x - known.input[:, window]
+            output_change = self.low_precision.multiply(linear, input_change)
             if observer is not None:
-                observer(linear, places, Ends(change, result))
-            return result.add_(y_known[:, places])
+                observer(linear, window, InputAndOutput(input_change, output_change))
+            return output_change.add_(known.output[:, window])
 
-        return self.low.engine.through(batch, batch.patch_hooks(), multiply)
+        return self.engine.forward_with(batch, batch.patch_hooks(), multiply_difference)

@@ -1,21 +1,27 @@
-"""Predictions from outputs that are near known ones, at a fraction of the unembedding's cost.
+"""Makes predictions from outputs that are close to known ones, at a fraction of the unembedding's cost.
 
-A change of the output moves the logits' logsumexp by a first-order term, which is exact, and by a remainder that equals
-KL(base || new). That remainder is small and is all that is approximated here.
+A prediction needs the logsumexp of its logits. If the output changes by d, then
+
+    logsumexp(new) = logsumexp(known) + gradient . d + KL(known || new).
+
+The first two terms are cheap and exact. The KL is small, and is all that is approximated here: with an 8-bit
+unembedding, and while it is small enough, over only a sample of the vocabulary.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from perturbprop.engine.kernels import LOG2_E, in_int8, quantized
-from perturbprop.engine.readout import Prediction, Summary, Unembedding
+from perturbprop.engine.kernels import LOG2_E, UINT8_ZERO, Int8Map, exp_below_max_, in_int8, quantize
+from perturbprop.engine.readout import Prediction, Summary
+from perturbprop.engine.unembedding import Unembedding
 
+# How many tokens the sample of the vocabulary has.
 SAMPLED_TOKENS = 10240
 # The sample errs by up to 1% of the mean KL, so past this many nats all tokens are taken.
 SAMPLED_KL = 0.012
@@ -23,122 +29,209 @@ SAMPLED_KL = 0.012
 # largest first, until the root sum of squares of the others is at most this many nats per position.
 ROUNDED_KL = 0.0015
 
-Outputs = Float[Tensor, "batch read d_model"]
-# Some tokens' 8-bit unembedding, in bits, and the share of the base distribution that each token stands for.
-Part = tuple[Callable[[Tensor], Tensor], Float[Tensor, "pos token"]]
+type Outputs = Float[Tensor, "batch read d_model"]
+type PerPosition = Float[Tensor, "batch read"]
+# Increasing indices into the positions of the known output.
+type Positions = Int[Tensor, " read"]
 
 
-class LowUnembedding:
-    """The unembedding, prepared for 8-bit products with changes of the output."""
+class _Chunk(NamedTuple):
+    """Some tokens of the vocabulary, over which a part of the KL is summed."""
 
-    def __init__(self, readout: Unembedding, gain: Float[Tensor, " d_model"]) -> None:
-        self.readout = readout
-        # How much one unit of each output dimension moves the logits apart.
-        self.spread = spread = readout.weight[:: 1 + len(readout.weight) // 4096].std(0)
-        # Evens out the dimensions between outputs and weights, so that a few large ones do not take all 8 bits.
-        self.balance = (gain.clamp_min(gain.mean() / 100) / spread.clamp_min(spread.mean() / 1000)).sqrt()
-        # A shift common to all logits changes no distribution, but would take up the few digits.
-        self.centre = readout.weight.mean(0)
+    unembed: Int8Map  # gives the change of their logits, in bits
+    probabilities: Float[Tensor, "pos token"]  # how much of the known distribution each token stands for
 
-    def of(self, weight: Float[Tensor, "token d_model"]) -> Callable[[Tensor], Tensor]:
-        return in_int8((weight - self.centre).mul_(self.balance * LOG2_E))
+
+class _Change(NamedTuple):
+    """How some outputs differ from the known ones."""
+
+    difference: Outputs
+    positions: Positions | slice  # a slice if they are consecutive, since indexing by one copies nothing
+    first_order_logsumexp: PerPosition
+
+
+class Int8Unembedding:
+    """Prepares the unembedding for 8-bit products with changes of the output.
+
+    Args:
+        exact: The unembedding in float32.
+        final_gain: The absolute gains of the final norm, which stand in for the size of each output dimension.
+
+    Attributes:
+        logit_spread: How far a change of 1 in each output dimension moves the logits apart, as a standard deviation.
+        balance: Each dimension of the output is divided by this, and that of the weights is multiplied by it. That
+            evens out their sizes, so that a few large dimensions do not take all 8 bits.
+        mean_weight: This is subtracted from every token's weights. A shift that is common to all logits changes no
+            distribution, but would take up the few digits.
+    """
+
+    def __init__(self, exact: Unembedding, final_gain: Float[Tensor, " d_model"]) -> None:
+        self.exact = exact
+        # About 4,096 evenly spaced tokens are enough for the standard deviation.
+        stride = 1 + len(exact.weight) // 4096
+        self.logit_spread = exact.weight[::stride].std(0)
+        # The floors keep a dimension that is nearly unused from being scaled without bound.
+        output_size = final_gain.clamp_min(final_gain.mean() / 100)
+        weight_size = self.logit_spread.clamp_min(self.logit_spread.mean() / 1000)
+        self.balance = (output_size / weight_size).sqrt()
+        self.mean_weight = exact.weight.mean(0)
+
+    def quantize_rows(self, weight: Float[Tensor, "token d_model"]) -> Int8Map:
+        """Returns the 8-bit map of some tokens' rows of the unembedding. It gives logits in bits, for `exp2`."""
+        return in_int8((weight - self.mean_weight).mul_(self.balance * LOG2_E))
 
     @cached_property
-    def chunks(self) -> list[Callable[[Tensor], Tensor]]:
-        return [self.of(weight) for weight in self.readout.weight.split(self.readout.width)]
+    def chunks(self) -> list[Int8Map]:
+        """The 8-bit maps of the whole vocabulary, in the same chunks as the exact unembedding."""
+        return [self.quantize_rows(weight) for weight in self.exact.weight.split(self.exact.chunk_size)]
 
 
-class NearReadout:
-    """Reads outputs that are near `output`. `rows` are positions in it."""
+class NearbyReadout:
+    """Makes predictions from outputs that are close to `known_output`.
 
-    def __init__(self, low: LowUnembedding, output: Float[Tensor, "pos d_model"]) -> None:
-        self.low, self.readout, self.output = low, low.readout, output
-        logits = [chunk(output) for chunk in self.readout.chunks]
-        top = torch.stack([part.amax(-1) for part in logits]).amax(0)[:, None]
-        # The floor keeps slow subnormal numbers out of the sums.
-        self.mass = [part.sub_(top).mul_(LOG2_E).clamp_min_(-80).exp2_() for part in logits]
-        total = torch.stack([part.sum(-1) for part in self.mass]).sum(0)[:, None]
-        self.logsumexp = (top + total.log())[:, 0]
-        pairs = zip(self.mass, self.readout.chunks, strict=True)
-        self.gradient = torch.stack([chunk.backward(part.div_(total)) for part, chunk in pairs]).sum(0)
+    Its methods take a batch of outputs, and the positions of the known output that they correspond to.
+    """
+
+    def __init__(self, int8: Int8Unembedding, known_output: Float[Tensor, "pos d_model"]) -> None:
+        self.int8 = int8
+        self.exact = int8.exact
+        self.known_output = known_output
+
+        # Each chunk's logits are turned into its probabilities in place.
+        logits = [unembed(known_output) for unembed in self.exact.chunks]
+        largest = torch.stack([chunk.amax(-1) for chunk in logits]).amax(0)[:, None]
+        masses = [exp_below_max_(chunk, largest) for chunk in logits]
+        total_mass = torch.stack([chunk.sum(-1) for chunk in masses]).sum(0)[:, None]
+        self.probabilities = [chunk.div_(total_mass) for chunk in masses]
+        self.known_logsumexp = (largest + total_mass.log())[:, 0]
+
+        gradient_terms = [
+            unembed.backward(chunk) for unembed, chunk in zip(self.exact.chunks, self.probabilities, strict=True)
+        ]
+        self.known_gradient = torch.stack(gradient_terms).sum(0)
+
+    def first_order(self, output: Outputs, positions: Positions) -> Prediction:
+        """Returns predictions without the KL term. At the known output they have the true value and gradient."""
+        return Prediction(self.exact, output, lambda: Summary(self._change(output, positions).first_order_logsumexp))
+
+    def rough(self, output: Outputs, positions: Positions) -> Prediction:
+        """Returns predictions whose KL term is in 8 bits however large the change, which is enough for a ranking."""
+        change = self._change(output, positions)
+
+        def summarize() -> Summary:
+            kl = self._kl(change.difference, change.positions, self._all_tokens)
+            return Summary(change.first_order_logsumexp + kl)
+
+        return Prediction(self.exact, output, summarize)
+
+    def estimate_kl(self, output: Outputs, positions: Positions) -> PerPosition:
+        """Estimates KL(known || new) in the cheapest way: in 8 bits, and over the sampled tokens if there are any."""
+        change = self._change(output, positions)
+        return self._kl(change.difference, change.positions, self._sampled_tokens or self._all_tokens)
+
+    def accurate(self, output: Outputs, positions: Positions, estimated_kl: PerPosition) -> Prediction:
+        """Returns predictions whose mean over the positions is accurate.
+
+        The result of `estimate_kl` is kept where it is small enough. A row whose mean KL is too large for the sample is
+        summed over all tokens, and a position whose KL is too large for 8 bits is computed in float32.
+        """
+        change = self._change(output, positions)
+        logsumexp = change.first_order_logsumexp + estimated_kl
+        needs_float32 = self._needs_float32(change.difference, estimated_kl)
+
+        if self._sampled_tokens:
+            needs_all_tokens = estimated_kl.masked_fill(needs_float32, 0).mean(1) > SAMPLED_KL
+            if needs_all_tokens.any():
+                kl = self._kl(change.difference[needs_all_tokens], change.positions, self._all_tokens)
+                logsumexp[needs_all_tokens] = change.first_order_logsumexp[needs_all_tokens] + kl
+        if needs_float32.any():
+            logsumexp[needs_float32] = self.exact.predict(output[needs_float32]).summary.logsumexp
+        return Prediction(self.exact, output, lambda: Summary(logsumexp))
+
+    def _needs_float32(self, difference: Outputs, estimated_kl: PerPosition) -> Bool[Tensor, "batch read"]:
+        """Marks each row's largest changes, until the others are within `ROUNDED_KL`."""
+        # A large change may lift one unlikely token, which the sample lacks. So each position counts for at least the
+        # KL by which it would move a uniform distribution.
+        uniform_kl = (difference * self.int8.logit_spread).square().sum(-1) / 2
+        ascending, order = torch.maximum(estimated_kl, uniform_kl).sort(1)
+        n_positions = difference.shape[1]
+        is_within = ascending.square().cumsum(1).sqrt() <= ROUNDED_KL * n_positions
+        # An overflow gives NaN, which is not within the limit and so is marked too.
+        return torch.zeros_like(is_within).scatter_(1, order, ~is_within)
+
+    def _change(self, output: Outputs, positions: Positions) -> _Change:
+        first = int(positions[0])
+        last = int(positions[-1])
+        are_consecutive = last - first == len(positions) - 1
+        index = slice(first, last + 1) if are_consecutive else positions
+        difference = output - self.known_output[index]
+        logsumexp = self.known_logsumexp[index] + (difference * self.known_gradient[index]).sum(-1)
+        return _Change(difference, index, logsumexp)
 
     @property
-    def _whole(self) -> list[Part]:
-        return list(zip(self.low.chunks, self.mass, strict=True))
+    def _all_tokens(self) -> list[_Chunk]:
+        return [_Chunk(*chunk) for chunk in zip(self.int8.chunks, self.probabilities, strict=True)]
 
     @cached_property
-    def _sample(self) -> list[Part]:
-        """Empty if the vocabulary is too small for a sample to pay."""
-        if len(self.readout.weight) <= 2 * SAMPLED_TOKENS:
+    def _sampled_tokens(self) -> list[_Chunk]:
+        """A sample that stands for the whole vocabulary. It is empty if the vocabulary is too small for one to pay."""
+        if len(self.exact.weight) <= 2 * SAMPLED_TOKENS:
             return []
-        tokens, shares = representatives(torch.cat(self.mass, 1), SAMPLED_TOKENS)
-        pieces = zip(tokens.split(self.readout.width), shares.split(self.readout.width, 1), strict=True)
-        return [(self.low.of(self.readout.weight[some]), share.contiguous()) for some, share in pieces]
+        tokens, probabilities = sample_vocabulary(torch.cat(self.probabilities, 1), SAMPLED_TOKENS)
+        size = self.exact.chunk_size
+        chunks = []
+        for chunk_tokens, chunk_probabilities in zip(tokens.split(size), probabilities.split(size, 1), strict=True):
+            unembed = self.int8.quantize_rows(self.exact.weight[chunk_tokens])
+            chunks.append(_Chunk(unembed, chunk_probabilities.contiguous()))
+        return chunks
 
-    def _kl(self, change: Outputs, rows: Any, parts: Sequence[Part]) -> Float[Tensor, "batch read"]:
-        # Positions lead, so that the sums over the vocabulary are one matrix product per position.
-        whole, scale = quantized((change / self.low.balance).transpose(0, 1).contiguous())
-        low = whole.add_(128).to(torch.uint8)
-        total, mean = (change.new_zeros(change.shape[1], 1, len(change)) for _ in range(2))
-        for unembed, mass in parts:
-            shift, weights = unembed(low).mul_(scale), mass[rows][:, None]
-            mean.baddbmm_(weights, shift.mT)
-            # Sum exp(x) - 1, not exp(x): in float32, a sum near 1 loses its small terms.
-            total.baddbmm_(weights, shift.exp2_().sub_(1).mT)
-        return (total.log1p() - mean * math.log(2))[:, 0].T
+    def _kl(self, difference: Outputs, positions: Positions | slice, chunks: Sequence[_Chunk]) -> PerPosition:
+        """Returns KL(known || new) = ln E[exp s] - E[s], where s is a logit's change and E is the known mean."""
+        n_rows, n_positions, _ = difference.shape
+        # Positions come first, so that the sums over the vocabulary are one matrix product for each position.
+        balanced = (difference / self.int8.balance).transpose(0, 1).contiguous()
+        integers, scale = quantize(balanced)
+        as_bytes = integers.add_(UINT8_ZERO).to(torch.uint8)
 
-    def _changes(self, output: Outputs, rows: Int[Tensor, " read"]) -> tuple[Outputs, Any, Float[Tensor, "batch read"]]:
-        """The change, the rows as a slice if they are one, and the logsumexp to first order."""
-        at: Any = slice(int(rows[0]), int(rows[-1]) + 1) if int(rows[-1] - rows[0]) == len(rows) - 1 else rows
-        change = output - self.output[at]
-        return change, at, self.logsumexp[at] + (change * self.gradient[at]).sum(-1)
-
-    def tangent(self, output: Outputs, rows: Int[Tensor, " read"]) -> Prediction:
-        """To first order, which at the known output has the true value and the true gradient."""
-        return Prediction(self.readout, output, lambda: Summary(self._changes(output, rows)[2]))
-
-    def rough(self, output: Outputs, rows: Int[Tensor, " read"]) -> Prediction:
-        """In 8 bits however large the change, which is good enough for ranking."""
-        change, at, linear = self._changes(output, rows)
-        return Prediction(self.readout, output, lambda: Summary(linear + self._kl(change, at, self._whole)))
-
-    def estimate(self, output: Outputs, rows: Int[Tensor, " read"]) -> Float[Tensor, "batch read"]:
-        """The KL, by the cheapest way."""
-        return self._kl(*self._changes(output, rows)[:2], self._sample or self._whole)
-
-    def close(self, output: Outputs, rows: Int[Tensor, " read"], estimate: Float[Tensor, "batch read"]) -> Prediction:
-        """Predictions whose mean over the rows is right. The `estimate` is kept where it is small enough."""
-        change, at, linear = self._changes(output, rows)
-        # A large change may lift one unlikely token, which the sample lacks. So each position counts for at least
-        # what it would move a uniform distribution.
-        uniform = (change * self.low.spread).square().sum(-1) / 2
-        logsumexp, (sizes, order) = linear + estimate, torch.maximum(estimate, uniform).sort(1)
-        # Negated, so that an overflow counts as far.
-        beyond = ~(sizes.square().cumsum(1).sqrt() <= ROUNDED_KL * len(rows))
-        far = torch.zeros_like(beyond).scatter_(1, order, beyond)
-        if self._sample and (large := estimate.masked_fill(far, 0).mean(1) > SAMPLED_KL).any():
-            logsumexp[large] = linear[large] + self._kl(change[large], at, self._whole)
-        if far.any():
-            logsumexp[far] = self.readout.predict(output[far]).summary.logsumexp
-        return Prediction(self.readout, output, lambda: Summary(logsumexp))
+        mean_bits = difference.new_zeros(n_positions, 1, n_rows)
+        mean_expm1 = difference.new_zeros(n_positions, 1, n_rows)
+        for unembed, probabilities in chunks:
+            bits = unembed(as_bytes).mul_(scale)
+            weights = probabilities[positions][:, None]
+            mean_bits.baddbmm_(weights, bits.mT)
+            # The sum is of exp(s) - 1 and not of exp(s), since in float32 a sum near 1 loses its small terms.
+            mean_expm1.baddbmm_(weights, bits.exp2_().sub_(1).mT)
+        kl = mean_expm1.log1p() - mean_bits * math.log(2)
+        return kl[:, 0].T
 
 
-def representatives(
-    mass: Float[Tensor, "pos vocab"], count: int
+def sample_vocabulary(
+    probabilities: Float[Tensor, "pos vocab"], count: int
 ) -> tuple[Int[Tensor, " token"], Float[Tensor, "pos token"]]:
-    """At most `count` tokens, and at each position the share of the distribution that each stands for.
+    """Chooses at most `count` tokens, and returns them with the probability that each stands for at each position.
 
-    A token that is likely anywhere stands for itself. The rest are a systematic sample in proportion to their
-    mass, with Horvitz-Thompson weights scaled to the mass that they replace.
+    A token that is likely anywhere is always chosen, and stands for itself. The rest are a systematic sample in
+    proportion to their probabilities, with Horvitz-Thompson weights that are scaled to the mass that they replace.
     """
-    importance = mass.norm(dim=0).cpu().double().clamp_min(1e-20)
+    # This part runs on the CPU, since MPS has no float64. The floor leaves every token some chance.
+    importance = probabilities.norm(dim=0).cpu().double().clamp_min(1e-20)
     chance = torch.zeros_like(importance)
-    for _ in range(8):  # tokens that reach certainty hand their surplus to the others
-        certain = chance >= 1
-        chance = (importance * (count - certain.sum()) / importance[~certain].sum()).clamp_max(1)
-    tokens = (chance.cumsum(0) + 0.5).floor().diff(prepend=chance.new_zeros(1)).nonzero()[:, 0]
-    chance, tokens = chance.float().to(mass.device), tokens.to(mass.device)  # MPS has no float64
-    shares, drawn = mass[:, tokens] / chance[tokens], chance[tokens] < 1
-    # The floor is for positions where the other tokens have no mass at all.
-    scale = (mass @ (chance < 1).float()) / (shares @ drawn.float()).clamp_min(1e-30)
-    return tokens, torch.where(drawn, shares * scale[:, None], shares)
+    # In each round, the tokens whose chance has reached 1 hand their surplus to the others.
+    for _ in range(8):
+        is_certain = chance >= 1
+        n_left = count - is_certain.sum()
+        chance = (importance * n_left / importance[~is_certain].sum()).clamp_max(1)
+    # A token is chosen wherever the running sum of the chances, rounded, goes up.
+    n_chosen_so_far = (chance.cumsum(0) + 0.5).floor()
+    tokens = n_chosen_so_far.diff(prepend=chance.new_zeros(1)).nonzero()[:, 0]
+
+    chance = chance.float().to(probabilities.device)
+    tokens = tokens.to(probabilities.device)
+    weights = probabilities[:, tokens] / chance[tokens]
+    is_uncertain = chance < 1
+    was_drawn = is_uncertain[tokens]
+    replaced_mass = probabilities @ is_uncertain.float()
+    # The floor is for positions where the drawn tokens have no mass at all.
+    drawn_mass = (weights @ was_drawn.float()).clamp_min(1e-30)
+    rescaling = replaced_mass / drawn_mass
+    return tokens, torch.where(was_drawn, weights * rescaling[:, None], weights)

@@ -1,7 +1,8 @@
-"""Scoring many patches of one run in low precision, and taking the rounding back out of the scores.
+"""Scores many patches of one run in low precision, and corrects the scores for the rounding.
 
-A map's rounding error e moves a score by about g . e, where g is the score's gradient at the map's output. As
-g . W dx = (W^T g) . dx, two dot products give that without the exact product W dx.
+A linear map's rounding error e = dy - W dx moves a score by about g . e, where dx and dy are the changes of the map's
+input and output, and g is the score's gradient at the output. Since g . W dx = (W^T g) . dx, and W^T g is the gradient
+at the input, two dot products give g . e without the exact product W dx.
 """
 
 from collections import Counter
@@ -9,95 +10,138 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from perturbprop.engine.base import Scoring
 from perturbprop.engine.batch import Batch, Row
 from perturbprop.engine.kernels import Linear
-from perturbprop.engine.low_precision.differences import Ends, LowPrecision, Neighbourhood
+from perturbprop.engine.low_precision.differences import InputAndOutput, LowPrecision, Neighbourhood
+from perturbprop.engine.scoring import Scoring
 
 # The error left in a score grows with the rounding that was taken out (the root sum of squares over the maps), and
 # with how far the gradient has moved from the known run's (the root of the largest KL at any position). Past this
 # limit on their product, the row is run again in float32. docs/performance.md gives the errors that remain.
-RISK = 4.5e-5
-Scores = dict[int, Float[np.ndarray, " score"]]
+MAX_RISK = 4.5e-5
+# A cell that has failed in bfloat16 this many times more often than it has passed goes straight to float32.
+_MAX_NET_FAILURES = 2
+
+type ScoresByRow = dict[int, Float[np.ndarray, " score"]]
 
 
 def score_near(
-    low: LowPrecision, rows: Sequence[Row], scoring: Scoring, cells: Sequence[Hashable], failures: Counter[Hashable]
+    low_precision: LowPrecision,
+    rows: Sequence[Row],
+    scoring: Scoring,
+    cells: Sequence[Hashable],
+    failures: Counter[Hashable],
 ) -> list[Float[np.ndarray, " score"]]:
-    """What `Engine.score` gives for rows of one base, under a scoring that has a gradient.
+    """Approximates `Engine.score` for patched rows that share one base.
+
+    Each row is tried in bfloat16, and is run again in float32 if too much error may be left in its scores.
 
     Args:
-        low: The engine's weights in low precision.
+        low_precision: The engine's weights in low precision.
         rows: The patched runs.
-        scoring: What is wanted of them.
-        cells: For each row, a name for what it patches, which holds from one pair to the next.
-        failures: By cell, how many more of its tries were too risky than not. One that mostly fails skips its try.
+        scoring: How to score them. Autograd must be able to differentiate it.
+        cells: For each row, a key for what it patches, which stays the same from one pair to the next.
+        failures: For each cell, its failures in bfloat16 less its successes. This call updates the counts.
     """
-    rows = [scoring.row(row)._replace(read=None) for row in rows]
-    near = _Corrected(low, rows[0]._replace(start=min(row.start for row in rows), stage=None, patches=()), scoring)
-    scores: Scores = {}
+    rows = [scoring.prepare(row)._replace(read=None) for row in rows]
+    earliest_start = min(row.start for row in rows)
+    unpatched = rows[0]._replace(start=earliest_start, stage=None, patches=())
+    scorer = _CorrectedScorer(low_precision, unpatched, scoring)
 
-    def fill(indices: Sequence[int], method: Callable[[Sequence[Row]], Scores]) -> None:
-        def work(chosen: Sequence[int], batch: Batch) -> Scores:
-            start = min(row.start for row in batch.rows)
-            found = method([row._replace(start=start) for row in batch.rows])
-            return {indices[chosen[place]]: values for place, values in found.items()}
+    def score_in_batches(indices: Sequence[int], score_rows: Callable[[Sequence[Row]], ScoresByRow]) -> ScoresByRow:
+        """Scores the rows at these indices, and keys the scores by the same indices."""
 
-        for found in low.engine.batched([rows[index] for index in indices], work):
-            scores.update(found)
+        def work(chosen: Sequence[int], batch: Batch) -> ScoresByRow:
+            common_start = min(row.start for row in batch.rows)
+            by_member = score_rows([row._replace(start=common_start) for row in batch.rows])
+            row_indices = [indices[choice] for choice in chosen]
+            return {row_indices[member]: row_scores for member, row_scores in by_member.items()}
 
-    tried = [index for index, cell in enumerate(cells) if failures[cell] < 2]
-    fill(tried, near.safe_scores)
+        found: ScoresByRow = {}
+        for batch_scores in low_precision.engine.batched([rows[index] for index in indices], work):
+            found.update(batch_scores)
+        return found
+
+    tried = [index for index, cell in enumerate(cells) if failures[cell] < _MAX_NET_FAILURES]
+    scores = score_in_batches(tried, scorer.bfloat16_scores)
     failures.update({cells[index]: -1 if index in scores else 1 for index in tried})
-    fill([index for index in range(len(rows)) if index not in scores], near.float32_scores)
+
+    remaining = [index for index in range(len(rows)) if index not in scores]
+    scores |= score_in_batches(remaining, scorer.float32_scores)
     return [scores[index] for index in range(len(rows))]
 
 
-class _Corrected:
-    def __init__(self, low: LowPrecision, known: Row, scoring: Scoring) -> None:
-        self.engine, self.scoring = low.engine, scoring
-        with torch.enable_grad():
-            self.near = near = Neighbourhood(low, known)
-            read = self._read(known.start) - known.start
-            scores = scoring(near.readout.tangent(near.output[:, read], read))[0]
-            ends = [end for both in near.ends.values() for end in both]
-            found = [list(torch.autograd.grad(score, ends, retain_graph=True)) for score in scores]
-        joined = [torch.cat([one.pop(0) for one in found]) for _ in ends]  # each is freed as it is copied
-        self.gradients = {linear: Ends(*joined[2 * i : 2 * i + 2]) for i, linear in enumerate(near.ends)}
-        near.detach()
+class _CorrectedScorer:
+    """Scores variants of the run `known`, whose gradients it uses to correct their rounding.
 
-    def _read(self, start: int) -> Tensor:
+    The rows that it is given at once must share one start.
+    """
+
+    def __init__(self, low_precision: LowPrecision, known: Row, scoring: Scoring) -> None:
+        self.engine = low_precision.engine
+        self.scoring = scoring
+        with torch.enable_grad():
+            self.nearby = Neighbourhood(low_precision, known)
+            self.gradients = self._known_gradients()
+        self.nearby.detach()
+
+    def _known_gradients(self) -> dict[Linear, InputAndOutput]:
+        """Returns each score's gradient at every map's input and output. The scores take the batch's axis."""
+        nearby = self.nearby
+        positions = self._scored_positions(nearby.start) - nearby.start
+        prediction = nearby.readout.first_order(nearby.output[:, positions], positions)
+        scores = self.scoring(prediction)[0]
+
+        tensors = [tensor for input_and_output in nearby.recorded.values() for tensor in input_and_output]
+        by_score = [list(torch.autograd.grad(score, tensors, retain_graph=True)) for score in scores]
+
+        def take_next() -> Tensor:
+            # Popping frees each gradient as soon as it has been copied.
+            return torch.cat([remaining.pop(0) for remaining in by_score])
+
+        return {linear: InputAndOutput(input=take_next(), output=take_next()) for linear in nearby.recorded}
+
+    def _scored_positions(self, start: int) -> Int[Tensor, " read"]:
+        """Returns the scored positions from `start` on."""
         return torch.from_numpy(self.scoring.read[self.scoring.read >= start])
 
-    def safe_scores(self, rows: Sequence[Row]) -> Scores:
-        """The scores of those rows whose remaining error is small enough."""
-        by_map: list[Float[Tensor, "joined score"]] = []
+    def bfloat16_scores(self, rows: Sequence[Row]) -> ScoresByRow:
+        """Runs the rows in bfloat16, and returns the corrected scores of those whose risk is within `MAX_RISK`."""
+        errors_by_map: list[Float[Tensor, "joined_row score"]] = []
 
-        def measure(linear: Linear, places: slice, change: Ends) -> None:
-            x, y = (
-                values.flatten(1) @ gradient[:, places].flatten(1).T
-                for values, gradient in zip(change, self.gradients[linear], strict=True)
-            )
-            by_map.append(y - x)
+        def measure_error(linear: Linear, window: slice, change: InputAndOutput) -> None:
+            gradient = self.gradients[linear]
+            exact_effect = change.input.flatten(1) @ gradient.input[:, window].flatten(1).T
+            rounded_effect = change.output.flatten(1) @ gradient.output[:, window].flatten(1).T
+            errors_by_map.append(rounded_effect - exact_effect)
 
-        read, readout = self._read(rows[0].start), self.near.readout
-        output, places = self.near.forward(rows, measure)[:, read - rows[0].start], read - self.near.start
-        errors, kl = pad_sequence(by_map), readout.estimate(output, places)
-        safe = (errors.norm(dim=1).amax(-1) * kl.abs().amax(1).sqrt() <= RISK).nonzero()[:, 0]
-        if not len(safe):
+        start = rows[0].start
+        scored = self._scored_positions(start)
+        positions = scored - self.nearby.start
+        output = self.nearby.forward(rows, measure_error)[:, scored - start]
+        kl = self.nearby.readout.estimate_kl(output, positions)
+
+        # A row has no error at the maps before its stage, where it had not joined the pass.
+        errors: Float[Tensor, "row map score"] = pad_sequence(errors_by_map)
+        rounding = errors.norm(dim=1).amax(-1)
+        gradient_drift = kl.abs().amax(1).sqrt()
+        safe = (rounding * gradient_drift <= MAX_RISK).nonzero()[:, 0]
+        if len(safe) == 0:
             return {}
-        scores = self.scoring(readout.close(output[safe], places, kl[safe])) - errors[safe].sum(1)
+        prediction = self.nearby.readout.accurate(output[safe], positions, kl[safe])
+        scores = self.scoring(prediction) - errors[safe].sum(1)
         return dict(zip(safe.tolist(), scores.cpu().numpy(), strict=True))
 
-    def float32_scores(self, rows: Sequence[Row]) -> Scores:
-        """With the layers in float32. The vocabulary is still summed in low precision where the KL is small."""
-        read, readout = self._read(rows[0].start), self.near.readout
-        output = self.engine.forward(Batch.of(rows, self.engine.device), {})[:, read - rows[0].start]
-        places = read - self.near.start
-        return dict(
-            enumerate(self.scoring(readout.close(output, places, readout.estimate(output, places))).cpu().numpy())
-        )
+    def float32_scores(self, rows: Sequence[Row]) -> ScoresByRow:
+        """Runs the rows' layers in float32. The vocabulary is still summed in low precision where the KL is small."""
+        start = rows[0].start
+        scored = self._scored_positions(start)
+        positions = scored - self.nearby.start
+        output = self.engine.forward(Batch.of(rows, self.engine.device), {})[:, scored - start]
+        kl = self.nearby.readout.estimate_kl(output, positions)
+        scores = self.scoring(self.nearby.readout.accurate(output, positions, kl))
+        return dict(enumerate(scores.cpu().numpy()))

@@ -1,1 +1,1 @@
-"""Reading passages, pairs and tables from files, standard input and Python objects."""
+"""Reads passages, pairs and tables from files, standard input and Python objects."""

@@ -1,88 +1,106 @@
-"""Files and standard input as tables. The text formats are here; `binary_formats` has xlsx and Parquet."""
+"""Opens a file or standard input, decodes its text, and hands it to the reader of its format."""
 
-import csv
-import io
-import json
-import re
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 lazy from bs4.dammit import UnicodeDammit
 
 from perturbprop.errors import InputError
 from perturbprop.inputs.files.binary_formats import read_parquet, read_xlsx
-from perturbprop.inputs.files.formulas import EXPORTED_PAIRS, unguarded
+from perturbprop.inputs.files.delimited import DELIMITERS, detect_delimiter, preview_rows, read_delimited
+from perturbprop.inputs.files.formulas import is_exported_pairs
+from perturbprop.inputs.files.headers import has_known_name
+from perturbprop.inputs.files.json_formats import read_json, read_json_lines, starts_like_json
 from perturbprop.inputs.files.limits import MAX_CELLS, MAX_FILE_BYTES, MAX_ROWS, check_size
-from perturbprop.inputs.files.tables import (
-    HEADER_ROWS,
-    TEXT_NAMES,
-    Table,
-    find_header,
-    from_grid,
-    from_object,
-    listing,
-    names_any,
-)
+from perturbprop.inputs.files.objects import table_from_object
+from perturbprop.inputs.files.tables import TEXT_NAMES, SourceTable
 
 _SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
-_DELIMITERS = ",;\t|"
-# An object, or a list of objects, lists or strings. Prose that opens with a bracket is none of these.
-_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{[]\s*"|\[\s*"[^\n]*"\s*(,\s*"|\]\s*$))')
-_JSON_SPACE = re.compile(r"[ \t\r\n]*")
+# Each of these characters starts a cell of a CSV or JSON file, so counting them bounds its size before it is parsed.
+_SEPARATORS = DELIMITERS + "[{"
 
 
-def read_table(path: Path | None, wanted: Sequence[str], sides: int) -> Table:
-    """Read a file, or standard input for None.
+def open_table(source: object, wanted: Sequence[str], texts_per_line: int) -> SourceTable:
+    """Opens whatever the user gave to a loader as a table.
 
-    `wanted` are the column names asked for, which mark the header. A plain line holds `sides` texts.
+    Args:
+        source: A path, "-" for standard input, or a Python object that holds the texts.
+        wanted: The names of the columns that the caller is going to read, which show where the header is.
+        texts_per_line: How many texts a line of plain text holds: 1 for passages, and 2 for pairs.
     """
-    origin, suffix = ("Standard input", "") if path is None else (repr(str(path)), path.suffix.lower())
-    data = _read_bytes(path, origin)
-    if not data:
-        raise InputError(f"{origin} is empty: give at least one passage or pair.")
-    if suffix == ".parquet":
-        return read_parquet(data, origin)
-    if suffix == ".xlsx":
-        return read_xlsx(data, wanted, origin)
-    if suffix and suffix not in _SUFFIXES:
-        raise InputError(f"{origin} is of an unknown type: save it as one of {', '.join(_SUFFIXES)}.")
-    text = _decode(data, origin)
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return _read_json(text, wanted, origin, whole=suffix == ".json")
-    delimiter = _delimiter(text, wanted, "\t" if suffix in (".tsv", ".txt") else ",")
-    if suffix in (".csv", ".tsv"):
-        return _read_delimited(text, delimiter, wanted, origin)
-    if not suffix or wanted:  # The name does not give the format, so JSON's syntax or a header may.
-        if _JSON_START.match(text):
-            return _read_json(text, wanted, origin, whole=True)
-        # Prose can have one such name between two commas, so a header of pairs needs both.
-        first = next(iter(_preview(text, delimiter)), [])
-        if sum(names_any([cell], wanted or TEXT_NAMES) for cell in first) >= (1 if delimiter == "\t" else sides):
-            return _read_delimited(text, delimiter, wanted, origin)
-    return _read_lines(text, origin, sides)
+    if not isinstance(source, str | os.PathLike):
+        return table_from_object(source, f"The {type(source).__name__}")
+    if source == "-":
+        origin = "Standard input"
+        return _read_table(_read_bytes(None, origin), "", wanted, texts_per_line, origin)
+    path = Path(os.path.expanduser(source))
+    origin = repr(str(path))
+    return _read_table(_read_bytes(path, origin), path.suffix.lower(), wanted, texts_per_line, origin)
 
 
 def read_text(path: Path) -> str:
-    """A whole text file, such as a study's settings, however it was saved."""
+    """Returns the whole of a text file, such as a study's settings, in whichever encoding it was saved."""
     origin = repr(str(path))
     data = _read_bytes(path, origin)
     return _decode(data, origin) if data else ""
 
 
+def _read_table(data: bytes, suffix: str, wanted: Sequence[str], texts_per_line: int, origin: str) -> SourceTable:
+    """Reads a file's bytes in the format that its suffix names or, failing that, its content shows."""
+    if not data:
+        raise InputError(f"{origin} is empty: give at least one passage or pair.")
+    if suffix and suffix not in _SUFFIXES:
+        raise InputError(f"{origin} is of an unknown type: save it as one of {', '.join(_SUFFIXES)}.")
+    if suffix == ".parquet":
+        return read_parquet(data, origin)
+    if suffix == ".xlsx":
+        return read_xlsx(data, wanted, origin)
+
+    text = _decode(data, origin)
+    if suffix == ".json":
+        return read_json(text, wanted, origin)
+    if suffix in (".jsonl", ".ndjson"):
+        return read_json_lines(text, wanted, origin)
+
+    usual_delimiter = "\t" if suffix in (".tsv", ".txt") else ","
+    delimiter = detect_delimiter(text, wanted, usual_delimiter)
+    if suffix in (".csv", ".tsv"):
+        return read_delimited(text, delimiter, wanted, origin)
+
+    # A .txt file of passages is always plain lines. Otherwise JSON's syntax or a header may show another format.
+    if not suffix or wanted:
+        if starts_like_json(text):
+            return read_json(text, wanted, origin)
+        if _starts_with_header(text, delimiter, wanted, texts_per_line):
+            return read_delimited(text, delimiter, wanted, origin)
+    return _read_lines(text, texts_per_line, origin)
+
+
+def _starts_with_header(text: str, delimiter: str, wanted: Sequence[str], texts_per_line: int) -> bool:
+    first_row = preview_rows(text, delimiter)[0]
+    known_names = [cell for cell in first_row if has_known_name([cell], wanted or TEXT_NAMES)]
+    # Prose can have one such name between two commas, so a header of pairs needs both, unless it has tabs.
+    names_needed = 1 if delimiter == "\t" else texts_per_line
+    return len(known_names) >= names_needed
+
+
 def _read_bytes(path: Path | None, origin: str) -> bytes:
+    """Returns the bytes of a file, or of standard input for None."""
+    # A pipe has no size to check beforehand, so reading stops at the first byte past the limit.
+    most_bytes = MAX_FILE_BYTES + 1
     try:
         if path is None:
-            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+            data = sys.stdin.buffer.read(most_bytes)
         else:
             check_size(origin, path.stat().st_size, MAX_FILE_BYTES, "bytes")
             with path.open("rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size to check beforehand.
+                data = file.read(most_bytes)
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
         reason = getattr(error, "strerror", None) or error
         raise InputError(
             f"Cannot read {origin[:200]} ({reason}): give the path of a file, 'sample', 'wikitext2' or '-'."
@@ -92,133 +110,35 @@ def _read_bytes(path: Path | None, origin: str) -> bytes:
 
 
 def _decode(data: bytes, origin: str) -> str:
+    """Returns a file's text, with Windows line ends made plain. It refuses one that is binary or too large to parse."""
     decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
     text = decoded.unicode_markup or ""
-    if ("\0" in text and not _is_export(text)) or decoded.contains_replacement_characters:
+    # An export holds a model's exact input, so its NUL characters and line ends are kept.
+    is_export = is_exported_pairs(text)
+    has_stray_nul = "\0" in text and not is_export
+    if has_stray_nul or decoded.contains_replacement_characters:
         raise InputError(f"{origin} has NUL characters or bytes that are not text: save it as UTF-8 text.")
     if text and not str(decoded.original_encoding).startswith("utf"):
         warnings.warn(f"{origin} is not UTF-8, and was read as {decoded.original_encoding}.", stacklevel=2)
-    if not _is_export(text):
+    if not is_export:
         text = text.replace("\r\n", "\n")
     check_size(origin, max(text.count("\n"), text.count("\r")), MAX_ROWS, "lines")
-    check_size(origin, sum(map(text.count, _DELIMITERS + "[{")), MAX_CELLS, "separators")
+    check_size(origin, sum(map(text.count, _SEPARATORS)), MAX_CELLS, "separators")
     return text
 
 
-def _is_export(text: str) -> bool:
-    """Whether this is a table of pairs that we wrote, whose cells hold a model's input to the letter."""
-    return set(EXPORTED_PAIRS) <= set(re.split("[,;\r\n]", text[:2000].partition("\n")[0]))
-
-
-def _read_lines(text: str, origin: str, sides: int) -> Table:
+def _read_lines(text: str, texts_per_line: int, origin: str) -> SourceTable:
+    """Reads plain lines without a header. A tab separates the texts of a pair, and is part of a passage."""
     rows = []
-    for number, line in enumerate(text.replace("\r", "\n").split("\n"), 1):
-        if line.strip():
-            rows.append(line.split("\t") if sides > 1 else [line])
-            if len(rows[-1]) < sides or any(rows[-1][sides:]):
-                raise InputError(
-                    f"Line {number} of {origin} has {len(rows[-1]) - 1} tabs: put one between the clean and "
-                    "the perturbed text, or add a header that names those columns."
-                )
-    return Table.from_rows(origin, None, rows, sides)
-
-
-def _rows(text: str, delimiter: str, origin: str, most: int | None = None, **dialect: Any) -> dict[int, list[str]]:
-    """The rows that are not blank, by their first line.
-
-    This is the csv module, as pandas fills a short row in silence and pyarrow lets an open quote swallow the rest.
-    """
-    reader, rows, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **dialect), {}, 1
-    limit = csv.field_size_limit(MAX_FILE_BYTES)
-    try:
-        for row in reader:
-            if any(map(str.strip, row)):
-                rows[line] = row
-            if len(rows) == most:
-                break
-            line = reader.line_num + 1
-    except csv.Error:
-        raise InputError(
-            f"The row at line {line} of {origin} has an unclosed or stray quote: "
-            "put the whole cell in quotes, and double each quote inside it."
-        ) from None
-    finally:
-        csv.field_size_limit(limit)
-    return rows
-
-
-def _preview(text: str, delimiter: str) -> list[list[str]]:
-    return list(_rows(text[:1_000_000], delimiter, "", HEADER_ROWS).values())
-
-
-def _delimiter(text: str, wanted: Sequence[str], usual: str) -> str:
-    """The delimiter whose header has a known name; then the one that fits the most rows; then the widest."""
-
-    def rank(delimiter: str) -> tuple[bool, int, int]:
-        rows = _preview(text, delimiter) or [[]]
-        header = rows[find_header(rows, wanted)]
-        known = names_any(header, wanted)
-        return known, sum(len(row) == len(header) for row in rows) if known or len(header) > 1 else 0, len(header)
-
-    return max(usual + _DELIMITERS, key=rank)
-
-
-def _read_delimited(text: str, delimiter: str, wanted: Sequence[str], origin: str) -> Table:
-    start = _preview(text, delimiter) or [[]]
-    header = find_header(start, wanted)
-    names = start[header]
-    if padded := len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
-        warnings.warn(f"{origin} pads its header, so leading spaces count only inside quotes.", stacklevel=2)
-    rows = _rows(text, delimiter, origin, strict=True, skipinitialspace=padded)
-    for line, row in list(rows.items())[header:]:
-        if len(names) == 1:  # there is nothing to separate, so a delimiter is part of the passage
-            rows[line] = [delimiter.join(row)]
-        elif len(row) != len(names):
+    for number, line in enumerate(text.replace("\r", "\n").split("\n"), start=1):
+        if not line.strip():
+            continue
+        cells = line.split("\t") if texts_per_line > 1 else [line]
+        extra_cells = cells[texts_per_line:]
+        if len(cells) < texts_per_line or any(extra_cells):
             raise InputError(
-                f"Line {line} of {origin} has {len(row)} cell(s) and the header has {len(names)}: "
-                f"give every row {len(names)}, with quotes around a cell that holds {delimiter!r} or a line break."
+                f"Line {number} of {origin} has {len(cells) - 1} tabs: put one between the clean and "
+                "the perturbed text, or add a header that names those columns."
             )
-    cells = [list(map(unguarded, row)) for row in rows.values()] if _is_export(text) else list(rows.values())
-    return from_grid(cells, wanted, origin)
-
-
-def _read_json(text: str, wanted: Sequence[str], origin: str, whole: bool) -> Table:
-    """One value or many. With `whole`, a lone object may be a table and not a record."""
-
-    def unique(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(record := dict(fields)) < len(fields):
-            raise InputError(f"{origin} repeats a key among {listing(record)}: keep one of each in an object.")
-        return record
-
-    decoder, values, position = json.JSONDecoder(object_pairs_hook=unique), [], 0
-    try:
-        while (space := _JSON_SPACE.match(text, position)) and space.end() < len(text):
-            value, position = decoder.raw_decode(text, space.end())
-            values.append(value)
-            check_size(origin, len(values), MAX_ROWS, "rows")
-    except InputError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid JSON ({error}): correct it, or export it again.") from None
-    if len(values) == 1 and isinstance(values[0], list):
-        is_row = not whole and len(wanted) > 1 and all(isinstance(item, str) for item in values[0])
-        return from_object(values if is_row else values[0], origin)
-    if len(values) == 1 and isinstance(values[0], dict) and whole:
-        return _from_json_object(values[0], wanted, origin)
-    return from_object(values, origin)
-
-
-def _from_json_object(fields: dict[str, Any], wanted: Sequence[str], origin: str) -> Table:
-    """A record, columns (as lists, or by index as pandas writes them), or records wrapped under one key."""
-    if names_any([key for key, value in fields.items() if isinstance(value, str)], wanted):
-        return from_object([fields], origin)
-    if fields and all(isinstance(value, dict) for value in fields.values()):
-        index = dict.fromkeys(key for column in fields.values() for key in column)
-        if all(key.isdigit() for key in index):
-            return from_object(({name: fields[name].get(key) for name in fields} for key in index), origin)
-        return from_object(list(fields.values()), origin)
-    lists = {key: value for key, value in fields.items() if isinstance(value, list)}
-    nested = [items for items in lists.values() if any(isinstance(item, dict | list) for item in items)]
-    if len(nested) == 1 and not names_any([key for key in lists if lists[key] is not nested[0]], wanted):
-        return from_object(nested[0], origin)
-    return from_object(lists or [fields], origin)
+        rows.append(cells)
+    return SourceTable.from_rows(origin, None, rows, texts_per_line)

@@ -1,1 +1,1 @@
-"""A clean and a perturbed text with their alignment, and the pairs of one condition."""
+"""Pairs: a clean and a perturbed token sequence, and the alignment that says which of their positions correspond."""

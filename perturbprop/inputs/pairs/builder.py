@@ -1,29 +1,52 @@
-"""Making pairs from texts or tokens: the BOS, the alignment, and the reasons for which a sample is left out."""
+"""`PairBuilder`: makes pairs from texts or tokens. It adds the BOS, aligns the sides, and leaves out what won't fit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Int
 
 from perturbprop.errors import InputError, check_choice, check_count
-from perturbprop.inputs.alignment import Edits, align, by_index, cuts, diff, single_edits, to_word_ends
+from perturbprop.inputs.alignment import (
+    Alignment,
+    Edits,
+    align,
+    align_by_index,
+    diff,
+    edited_share,
+    forced_boundaries,
+    single_edits,
+    widen_at_word_ends,
+)
+from perturbprop.inputs.pairs.checks import check_counts
 from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.inputs.tasks.question import Prompt, Question, render
-from perturbprop.inputs.vocabulary import Encoded, Tokenization
-
-if TYPE_CHECKING:
-    from perturbprop.engine.model import ModelLike
+from perturbprop.inputs.vocabulary import Encoded, Tokenization, TokenizerSource
 
 PROTOCOLS = ("aligned", "paper")
 
+type Ids = Int[np.ndarray, " pos"]
+
+
+class _Input(NamedTuple):
+    """One side as the model gets it: its text, and its ids with any BOS."""
+
+    text: str
+    ids: Ids
+
 
 class PairBuilder:
-    """Collects pairs under one protocol, and the reason for each sample that cannot make one."""
+    """Collects pairs under one protocol.
 
-    def __init__(self, model: "ModelLike", protocol: str) -> None:
+    Attributes:
+        items: The pairs so far.
+        excluded: The reason for each sample that could not make one.
+        prompts: The prompt of each sample that is a task's question.
+    """
+
+    def __init__(self, model: TokenizerSource, protocol: str) -> None:
         check_choice("protocol", protocol, PROTOCOLS)
         self.protocol = protocol
         self.tokenization = Tokenization.of(model, protocol)
@@ -32,134 +55,176 @@ class PairBuilder:
         self.excluded: dict[int, str] = {}
         self.prompts: dict[int, Prompt] = {}
 
-    def ask(self, sample: int, question: Question) -> tuple[Prompt, str]:
-        """Make a sample a question of a task. Gives its prompt, and the question's text as it stands there."""
-        self.prompts[sample], text = render(question, self.vocabulary)
-        return self.prompts[sample], text
+    def set_question(self, sample: int, question: Question) -> tuple[Prompt, str]:
+        """Makes a sample a task's question. Returns its prompt, and the question's text as it stands there."""
+        prompt, text = render(question, self.vocabulary)
+        self.prompts[sample] = prompt
+        return prompt, text
 
-    def with_bos(self, sample: int, ids: Int[np.ndarray, " pos"]) -> Int[np.ndarray, " more"]:
-        """A passage gets a BOS as in TransformerLens, and a task's prompt as in Hugging Face."""
-        prefix = self.tokenization.prefix_for(ids)
+    def with_bos(self, sample: int, ids: Ids) -> Ids:
+        """Returns a sample's ids with their BOS, as TransformerLens gives a passage and Hugging Face a prompt."""
         if sample in self.prompts:
-            question, bos = self.prompts[sample].question, self.vocabulary.bos
-            wanted = not question.chat and (self.vocabulary.adds_bos if question.bos is None else question.bos)
-            prefix = (bos,) if wanted and bos is not None else ()
+            prefix = self._prefix_of_prompt(self.prompts[sample].question)
+        else:
+            prefix = self.tokenization.prefix_for(ids)
         return np.concatenate([np.array(prefix, dtype=np.int64), ids])
 
-    def usable(self, sample: int, *lengths: int) -> bool:
-        """Whether sequences of these lengths can be run and scored. If not, the sample is excluded."""
+    def _prefix_of_prompt(self, question: Question) -> tuple[int, ...]:
+        if question.chat or self.vocabulary.bos is None:  # a chat's template writes its own BOS
+            return ()
+        is_wanted = self.vocabulary.adds_bos if question.bos is None else question.bos
+        return (self.vocabulary.bos,) if is_wanted else ()
+
+    def check_lengths(self, sample: int, *lengths: int) -> bool:
+        """Returns whether sequences of these lengths can be run and scored. If not, it excludes the sample."""
         if min(lengths) < 2:
             self.excluded[sample] = "empty, or too short to predict a token"
         elif max(lengths) > self.tokenization.context:
             self.excluded[sample] = f"outgrows the model's context of {self.tokenization.context} tokens"
         return sample not in self.excluded
 
-    def add_texts(
-        self, sample: int, old: Encoded, new: Encoded, spans: Edits, rate: float, cut: int | None = None
+    def add_edited_text(
+        self, sample: int, clean: Encoded, perturbed: Encoded, edits: Edits, rate: float, cut: int | None = None
     ) -> None:
-        """Add a pair of texts with known edits, each side cut to `cut` tokens."""
-        if breaks := cuts(spans):
-            new = self.vocabulary.encode_parts(new.text, breaks)
-        whole = old.ends, new.ends, to_word_ends(spans, old.text, new.text)
-        if cut is not None:
-            old, new = (side.cut(cut, self.protocol == "aligned") for side in (old, new))
-            spans = spans[(spans[:, 1] <= len(old.text)) & (spans[:, 3] <= len(new.text))]
-        clean, perturbed = self.with_bos(sample, old.ids), self.with_bos(sample, new.ids)
-        if not self.usable(sample, len(clean), len(perturbed)):
-            return
-        bos = len(clean) - len(old.ids), len(perturbed) - len(new.ids)
-        rows = by_index(len(clean), len(perturbed)) if self.protocol == "paper" else align(*whole, bos)
-        if cut is not None:
-            rows = rows[(rows[:, 0] < len(clean)) & (rows[:, 1] < len(perturbed))]
-        self._add(sample, (old.text, new.text), (clean, perturbed, rows), spans, "character", rate)
+        """Adds a pair of texts whose edits are known.
 
-    def add_own(self, clean: list[str], perturbed: list[str], max_tokens: int | None, first_sample: int = 0) -> None:
-        """Add the user's own texts, whose edits are found by a diff."""
-        check_counts(clean, perturbed)
+        Args:
+            sample: The pair's number.
+            clean: The text before the edits.
+            perturbed: The text after them.
+            edits: The edits, counted in characters.
+            rate: The rate that they achieved.
+            cut: If given, each side is cut to this many tokens once the two are aligned.
+        """
+        if boundaries := forced_boundaries(edits):
+            perturbed = self.vocabulary.encode_parts(perturbed.text, boundaries)
+        whole_clean = clean
+        whole_perturbed = perturbed
+        edits_to_align = widen_at_word_ends(edits, clean.text, perturbed.text)
+        if cut is not None:
+            clean = clean.truncated(cut, whole_characters=self.protocol == "aligned")
+            perturbed = perturbed.truncated(cut, whole_characters=self.protocol == "aligned")
+            _, clean_ends, _, perturbed_ends = edits.T
+            edits = edits[(clean_ends <= len(clean.text)) & (perturbed_ends <= len(perturbed.text))]
+
+        clean_ids = self.with_bos(sample, clean.ids)
+        perturbed_ids = self.with_bos(sample, perturbed.ids)
+        lengths = len(clean_ids), len(perturbed_ids)
+        if not self.check_lengths(sample, *lengths):
+            return
+        if self.protocol == "paper":
+            alignment = align_by_index(*lengths)
+        else:
+            bos_lengths = len(clean_ids) - len(clean.ids), len(perturbed_ids) - len(perturbed.ids)
+            alignment = align(whole_clean.ends, whole_perturbed.ends, edits_to_align, bos_lengths)
+        if cut is not None:
+            alignment = alignment[(alignment < lengths).all(1)]
+        inputs = _Input(clean.text, clean_ids), _Input(perturbed.text, perturbed_ids)
+        self._add(sample, *inputs, alignment, edits, "character", rate)
+
+    def add_own_texts(
+        self, clean_texts: Sequence[str], perturbed_texts: Sequence[str], max_tokens: int | None, first_sample: int = 0
+    ) -> None:
+        """Adds the user's own texts, whose edits are found by a diff."""
+        check_counts(clean_texts, perturbed_texts)
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
-        sides = zip(self.vocabulary.encode(clean), self.vocabulary.encode(perturbed), strict=True)
-        for sample, (old, new) in enumerate(sides, first_sample):
-            longest = max(len(old.ids), len(new.ids))
-            room = self.tokenization.context - max(len(self.tokenization.prefix_for(side.ids)) for side in (old, new))
+        encoded = zip(self.vocabulary.encode(clean_texts), self.vocabulary.encode(perturbed_texts), strict=True)
+        for sample, (clean, perturbed) in enumerate(encoded, first_sample):
+            longest = max(len(clean.ids), len(perturbed.ids))
+            bos_length = max(len(self.tokenization.prefix_for(side.ids)) for side in (clean, perturbed))
+            room = self.tokenization.context - bos_length
             if min(longest, max_tokens or longest) > room:
                 raise InputError(
                     f"Pair {sample} has {longest} tokens and the model has room for {room}: "
                     f"shorten it, or cut it with max_tokens={room}."
                 )
-            spans = diff(old.text, new.text)
-            self.add_texts(sample, old, new, spans, edited_share(spans, old.text), max_tokens)
+            edits = diff(clean.text, perturbed.text)
+            self.add_edited_text(sample, clean, perturbed, edits, edited_share(edits, clean.text), max_tokens)
 
-    def add_tokens(
-        self,
-        sample: int,
-        clean: Encoded,
-        perturbed: Int[np.ndarray, " pos"],
-        editable: Bool[np.ndarray, " pos"],
-        cut: int | None = None,
+    def add_edited_tokens(
+        self, sample: int, clean: Encoded, edited_ids: Ids, editable: Bool[np.ndarray, " pos"], cut: int | None = None
     ) -> None:
-        """Add a text and a copy of its ids that was edited in place, each cut to `cut` tokens and given its BOS."""
-        old, new = self.with_bos(sample, clean.ids[:cut]), self.with_bos(sample, perturbed[:cut])
-        if self.usable(sample, len(old), len(new)):
-            bos = len(old) - len(clean.ids[:cut])
-            texts = (clean.text, self._respelt(clean, perturbed)) if sample in self.prompts else None
-            self._add_by_index(sample, old, new, bos, int(editable[:cut].sum()), texts)
+        """Adds a text and a copy of its ids that was edited in place. Each is cut to `cut` tokens and gets its BOS."""
+        clean_ids = self.with_bos(sample, clean.ids[:cut])
+        perturbed_ids = self.with_bos(sample, edited_ids[:cut])
+        if not self.check_lengths(sample, len(clean_ids), len(perturbed_ids)):
+            return
+        if sample in self.prompts:
+            inputs = _Input(clean.text, clean_ids), _Input(self._respelt(clean, edited_ids), perturbed_ids)
+        else:
+            bos_length = len(clean_ids) - len(clean.ids[:cut])
+            inputs = self._decoded(clean_ids, bos_length), self._decoded(perturbed_ids, bos_length)
+        self._add_by_index(sample, *inputs, n_editable=int(editable[:cut].sum()))
 
-    def _respelt(self, clean: Encoded, perturbed: Int[np.ndarray, " pos"]) -> str:
-        """The text of edited ids. Only the edited stretch is decoded, as decoding could normalize the template."""
-        changed = np.flatnonzero(clean.ids != perturbed)
+    def _decoded(self, ids: Ids, bos_length: int) -> _Input:
+        return _Input(self.vocabulary.decode(ids[bos_length:].tolist()), ids)
+
+    def _respelt(self, clean: Encoded, edited_ids: Ids) -> str:
+        """Returns the text of edited ids. Only the edited stretch is decoded, as decoding may normalize a template."""
+        changed = np.flatnonzero(clean.ids != edited_ids)
         if not len(changed):
             return clean.text
+        # The stretch is widened to whole characters, each of which may be several tokens with the same end.
         first = np.searchsorted(clean.ends, clean.ends[changed[0]])
         stop = np.searchsorted(clean.ends, clean.ends[changed[-1]], side="right")
-        ids, after = perturbed[first:stop].tolist(), clean.text[clean.ends[stop - 1] :]
+        stretch = edited_ids[first:stop].tolist()
+        after = clean.text[clean.ends[stop - 1] :]
         if first == 0:
-            return self.vocabulary.decode(ids) + after
-        middle = b"".join(map(self.vocabulary.token_bytes, ids)).decode(errors="replace")
-        return clean.text[: clean.ends[first - 1]] + middle + after
+            return self.vocabulary.decode(stretch) + after
+        before = clean.text[: clean.ends[first - 1]]
+        return before + b"".join(map(self.vocabulary.token_bytes, stretch)).decode(errors="replace") + after
 
-    def add_own_tokens(
-        self, sample: int, clean: Int[np.ndarray, " clean"], perturbed: Int[np.ndarray, " perturbed"]
-    ) -> None:
-        """Add the user's whole id sequences. Where the two tokenize differently, index i is not one place in both."""
-        if not self.usable(sample, len(clean), len(perturbed)):
+    def add_own_tokens(self, sample: int, clean_ids: Ids, perturbed_ids: Ids) -> None:
+        """Adds the user's whole sequences. Where the two tokenize differently, index i is not one place in both."""
+        if not self.check_lengths(sample, len(clean_ids), len(perturbed_ids)):
             return
-        bos = int(clean[0] == perturbed[0] == self.vocabulary.bos)
-        old, new = self.vocabulary.spell(clean[bos:]), self.vocabulary.spell(perturbed[bos:])
-        resplit = old.text == new.text and not np.array_equal(clean, perturbed)
-        if self.protocol == "paper" or (len(clean) == len(perturbed) and not resplit):
-            editable = int((~self.vocabulary.is_markup(clean[: len(perturbed)])).sum())
-            self._add_by_index(sample, clean, perturbed, bos, editable)
-            return
-        spans = diff(old.text, new.text)
-        rows = align(old.ends, new.ends, spans, (bos, bos))
-        self._add(
-            sample, (old.text, new.text), (clean, perturbed, rows), spans, "character", edited_share(spans, old.text)
-        )
+        bos_length = 1 if clean_ids[0] == perturbed_ids[0] == self.vocabulary.bos else 0
+        clean = self.vocabulary.decode_with_ends(clean_ids[bos_length:])
+        perturbed = self.vocabulary.decode_with_ends(perturbed_ids[bos_length:])
+        is_only_split_otherwise = clean.text == perturbed.text and not np.array_equal(clean_ids, perturbed_ids)
+        if self.protocol == "paper" or (len(clean_ids) == len(perturbed_ids) and not is_only_split_otherwise):
+            is_editable = ~self.vocabulary.is_markup(clean_ids[: len(perturbed_ids)])
+            inputs = self._decoded(clean_ids, bos_length), self._decoded(perturbed_ids, bos_length)
+            self._add_by_index(sample, *inputs, n_editable=int(is_editable.sum()))
+        else:
+            edits = diff(clean.text, perturbed.text)
+            alignment = align(clean.ends, perturbed.ends, edits, (bos_length, bos_length))
+            inputs = _Input(clean.text, clean_ids), _Input(perturbed.text, perturbed_ids)
+            self._add(sample, *inputs, alignment, edits, "character", edited_share(edits, clean.text))
 
-    def _add_by_index(
-        self,
-        sample: int,
-        clean: Int[np.ndarray, " clean"],
-        perturbed: Int[np.ndarray, " perturbed"],
-        bos: int,
-        editable: int,
-        texts: tuple[str, str] | None = None,
-    ) -> None:
-        rows = by_index(len(clean), len(perturbed))
-        n = len(rows)
-        changed = np.flatnonzero(clean[:n] != perturbed[:n])
-        spans = single_edits(changed)
-        if len(clean) != len(perturbed):
-            spans = np.vstack([spans, [n, len(clean), n, len(perturbed)]])
-        old, new = texts or (self.vocabulary.decode(ids[bos:].tolist()) for ids in (clean, perturbed))
-        self._add(sample, (old, new), (clean, perturbed, rows), spans, "token", len(changed) / max(1, editable))
+    def _add_by_index(self, sample: int, clean: _Input, perturbed: _Input, n_editable: int) -> None:
+        alignment = align_by_index(len(clean.ids), len(perturbed.ids))
+        shorter = len(alignment)
+        changed = np.flatnonzero(clean.ids[:shorter] != perturbed.ids[:shorter])
+        edits = single_edits(changed)
+        if len(clean.ids) != len(perturbed.ids):  # the longer side's remainder is one more edit
+            edits = np.vstack([edits, [shorter, len(clean.ids), shorter, len(perturbed.ids)]])
+        self._add(sample, clean, perturbed, alignment, edits, "token", len(changed) / max(1, n_editable))
 
     def _add(
-        self, sample: int, texts: tuple[str, str], arrays: Iterable[np.ndarray], spans: Edits, unit: str, rate: float
+        self,
+        sample: int,
+        clean: _Input,
+        perturbed: _Input,
+        alignment: Alignment,
+        edits: Edits,
+        unit: Literal["character", "token"],
+        achieved_rate: float,
     ) -> None:
-        old, new, rows = map(torch.from_numpy, arrays)
-        pair = Pair(sample, *texts, old, new, rows, spans, unit, rate, self.protocol, self.vocabulary)
+        pair = Pair(
+            sample=sample,
+            clean_text=clean.text,
+            perturbed_text=perturbed.text,
+            clean_tokens=torch.from_numpy(clean.ids),
+            perturbed_tokens=torch.from_numpy(perturbed.ids),
+            alignment=torch.from_numpy(alignment),
+            spans=edits,
+            unit=unit,
+            achieved_rate=achieved_rate,
+            protocol=self.protocol,
+            vocabulary=self.vocabulary,
+        )
         if prompt := self.prompts.get(sample):
             pair = replace(pair, prompt=prompt, correct=prompt.question.correct)
             if not self._answers_fit(pair, prompt):
@@ -168,19 +233,9 @@ class PairBuilder:
         self.items.append(pair)
 
     def _answers_fit(self, pair: Pair, prompt: Prompt) -> bool:
-        room = self.tokenization.context - max(map(len, pair.tokens))
+        room = self.tokenization.context - pair.longest
         # A token holds at least one byte, so most answers are seen to fit without being tokenized.
         return all(
             len(prompt.joined(answer).encode()) <= room or len(pair.answer_ids(answer)) <= room
             for answer in pair.choices or [prompt.question.correct]
         )
-
-
-def edited_share(spans: Edits, clean: str) -> float:
-    """Characters edited, counting the longer side of each edit, per clean character."""
-    return float((spans[:, 1::2] - spans[:, ::2]).max(1).sum() / max(1, len(clean)))
-
-
-def check_counts(clean: Sequence[Any], perturbed: Sequence[Any]) -> None:
-    if len(clean) != len(perturbed):
-        raise InputError(f"There are {len(clean)} clean and {len(perturbed)} perturbed items: give one of each.")

@@ -1,16 +1,17 @@
-"""Places in a pair that mean the same in every pair: the edited words, the roles around them, and users' marks."""
+"""Finds places that mean the same in every pair: the edited words, the roles around them, and users' marks."""
 
 from collections.abc import Sequence
 from itertools import accumulate
-from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from perturbprop.errors import InputError
+from perturbprop.errors import InputError, is_whole_number
 from perturbprop.inputs.alignment import in_one_word, occurrences
 
-ROLES = ("edited", "next", "later", "last")
+ROLES = ("edited_word", "next", "later", "last")
+# These values of `positions=` choose tokens by whether they were edited, so no mark may be named so.
+EDIT_SELECTIONS = ("all", "edited", "untouched")
 
 
 class EditedWord(NamedTuple):
@@ -20,56 +21,75 @@ class EditedWord(NamedTuple):
     perturbed: range
 
 
-def edited_words(
+def find_edited_words(
     tokens: Sequence[list[int]], labels: Sequence[list[str]], alignment: Sequence[Sequence[int]]
 ) -> list[EditedWord]:
-    """Cut both sides wherever an aligned token ends a word on each, and keep the stretches that differ.
+    """Cuts both sides wherever an aligned token ends a word on each, and returns the stretches that differ.
 
     `tokens` and `labels` are given by side. Two words that an edit has joined are one stretch.
     """
-    ends = [_word_ends(side) for side in labels]
-    words, clean_start, perturbed_start = [], 0, 0
-    for clean, perturbed in alignment:
-        if ends[0][clean] and ends[1][perturbed]:
-            if tokens[0][clean_start : clean + 1] != tokens[1][perturbed_start : perturbed + 1]:
-                words.append(EditedWord(range(clean_start, clean + 1), range(perturbed_start, perturbed + 1)))
-            clean_start, perturbed_start = clean + 1, perturbed + 1
+    clean_tokens, perturbed_tokens = tokens
+    ends_clean_word, ends_perturbed_word = map(_ends_word, labels)
+    words = []
+    clean_start = 0
+    perturbed_start = 0
+    for clean_last, perturbed_last in alignment:
+        if not (ends_clean_word[clean_last] and ends_perturbed_word[perturbed_last]):
+            continue
+        clean_stop = clean_last + 1
+        perturbed_stop = perturbed_last + 1
+        if clean_tokens[clean_start:clean_stop] != perturbed_tokens[perturbed_start:perturbed_stop]:
+            words.append(EditedWord(range(clean_start, clean_stop), range(perturbed_start, perturbed_stop)))
+        clean_start = clean_stop
+        perturbed_start = perturbed_stop
     return words
 
 
-def _word_ends(labels: list[str]) -> list[bool]:
-    """Whether each token is the last of a word or mark. An empty label is the start of a character."""
-    ends, following = [], ""
+def _ends_word(labels: list[str]) -> list[bool]:
+    """Returns whether each token is the last of a word or mark. An empty label is only the start of a character."""
+    ends = []
+    following = ""
     for label in reversed(labels):
         ends.append(bool(label) and not in_one_word(label[-1], following[:1]))
         following = label or following
     return ends[::-1]
 
 
-def roles(words: Sequence[EditedWord], aligned: Sequence[int], last: int) -> dict[str, list[int]]:
-    """The clean positions of each of `ROLES`. The last position may also be edited or next, but is never later."""
+def role_positions(words: Sequence[EditedWord], aligned: Sequence[int], last: int) -> dict[str, list[int]]:
+    """Returns the clean positions of each of `ROLES`.
+
+    The last position may also be in an edited word or next to one, but it is never `later`.
+
+    Args:
+        words: The edited words.
+        aligned: The clean positions that are aligned.
+        last: The last clean position.
+    """
     inside = {position for word in words for position in word.clean}
-    after = {word.clean.stop for word in words} - inside
-    first = min(inside, default=last)
+    following = {word.clean.stop for word in words} - inside
+    later = set(range(min(inside, default=last) + 1, last)) - inside - following
     return {
-        "edited": [position for position in aligned if position in inside],
-        "next": [position for position in aligned if position in after],
-        "later": [position for position in aligned if first < position < last and position not in inside | after],
+        "edited_word": [position for position in aligned if position in inside],
+        "next": [position for position in aligned if position in following],
+        "later": [position for position in aligned if position in later],
         "last": [last],
     }
 
 
-def locate(name: str, place: Any, labels: list[str], sample: int) -> int:
-    """The position that a mark stands for: a position as it is, or the last token of a text's last occurrence."""
+def mark_position(name: str, place: object, labels: list[str], sample: int) -> int:
+    """Returns the position that a mark stands for: a position as it is, or a text's last token where it last occurs."""
     if isinstance(place, str):
-        text, wanted = "".join(labels), place.strip() or place
-        # "Al" means the name before it means the start of "Also".
-        whole = occurrences(wanted, text)
-        if not place or wanted not in text:
+        text = "".join(labels)
+        wanted = place.strip() or place
+        if not wanted or wanted not in text:
             raise InputError(f"The mark {name} is {place[:80]!r}, which the clean text of sample {sample} lacks.")
-        end = whole[-1][1] if whole else text.rindex(wanted) + len(wanted)
-        return position_reading(end, labels)
-    if isinstance(place, bool) or not isinstance(place, Integral) or not -len(labels) <= int(place) < len(labels):
+        # A whole word is preferred: "Al" means the name before it means the start of "Also".
+        if as_whole_word := occurrences(wanted, text):
+            _, end = as_whole_word[-1]
+        else:
+            end = text.rindex(wanted) + len(wanted)
+        return position_after_reading(end, labels)
+    if not is_whole_number(place) or not -len(labels) <= place < len(labels):
         raise InputError(
             f"The mark {name} is {repr(place)[:80]} for sample {sample}: "
             f"give a text, or a position from {-len(labels)} to {len(labels) - 1}."
@@ -77,15 +97,6 @@ def locate(name: str, place: Any, labels: list[str], sample: int) -> int:
     return int(place) % len(labels)
 
 
-def position_reading(characters: int, labels: list[str]) -> int:
-    """The first position at which a model has read that many characters."""
+def position_after_reading(characters: int, labels: list[str]) -> int:
+    """Returns the first position at which a model has read that many characters."""
     return int(np.searchsorted(list(accumulate(map(len, labels))), characters))
-
-
-def moved(position: int, old_labels: list[str], new_labels: list[str], growth: int = 0) -> int:
-    """A position under another tokenizer. Text is counted from the end, as the two may start with another BOS.
-
-    `growth` is how many more characters follow the question in the new chat template. The end stays the end.
-    """
-    unread = sum(map(len, old_labels[position + 1 :]))
-    return position_reading(sum(map(len, new_labels)) - (unread and max(0, unread + growth)), new_labels)

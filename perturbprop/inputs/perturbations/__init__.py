@@ -1,1 +1,1 @@
-"""Editing texts: `perturb`, where its edits may fall, and each kind of edit."""
+"""Perturbations: the kinds of edit, and `perturb`, which applies one to texts or to a task's questions."""

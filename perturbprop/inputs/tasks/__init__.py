@@ -1,1 +1,1 @@
-"""Questions with answers: reading them, making their prompts, and grading a reply."""
+"""Tasks: questions with their answers, the prompts that are made of them, and the grading of written answers."""

@@ -1,4 +1,4 @@
-"""Whether a text that a model wrote holds an accepted answer."""
+"""Decides whether a text that a model wrote holds an accepted answer."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -7,24 +7,30 @@ import regex
 
 from perturbprop.inputs.alignment import occurrences
 
-_THOUSANDS = regex.compile(r"(?<=\d),(?=\d{3}\b)")
+_THOUSANDS_SEPARATOR = regex.compile(r"(?<=\d),(?=\d{3}\b)")
 # A decimal point and a minus sign belong to their number: "3.5" and "-3" do not hold the answer "3".
-_POINT, _MINUS = regex.compile(r"(?<=\d)\.(?=\d)"), regex.compile(r"(?<!\w)[-−](?=\d)")
+_DECIMAL_POINT = regex.compile(r"(?<=\d)\.(?=\d)")
+_MINUS_SIGN = regex.compile(r"(?<!\w)[-−](?=\d)")
 _PUNCTUATION = regex.compile(r"\p{P}")
 
 
 def holds_answer(text: str, accepted: Sequence[str]) -> bool:
-    """Whether the text has one of the answers as whole words, case and punctuation aside."""
-    for answer in accepted:
-        # Punctuation may part words, as in "Paris-based", or only decorate one, as in "U.S.".
-        for gap in (" ", ""):
-            wanted = _normalized(answer, gap)
-            if occurrences(wanted, _normalized(text, gap)) if wanted else answer.strip() in text:
-                return True
-    return False
+    """Returns whether the text has one of the answers as whole words, case and punctuation aside."""
+    # Punctuation may part words, as in "Paris-based", or only decorate one, as in "U.S.". Both are tried.
+    return any(_holds(text, answer, punctuation_as) for answer in accepted for punctuation_as in (" ", ""))
 
 
-def _normalized(text: str, gap: str) -> str:
-    text = _THOUSANDS.sub("", unicodedata.normalize("NFKC", text).casefold())
-    text = _MINUS.sub("minus", _POINT.sub("point", text))
-    return " ".join(_PUNCTUATION.sub(gap, text).split())
+def _holds(text: str, answer: str, punctuation_as: str) -> bool:
+    wanted = _normalized(answer, punctuation_as)
+    if not wanted:  # the answer is nothing but punctuation
+        return answer.strip() in text
+    return bool(occurrences(wanted, _normalized(text, punctuation_as)))
+
+
+def _normalized(text: str, punctuation_as: str) -> str:
+    text = unicodedata.normalize("NFKC", text).casefold()
+    text = _THOUSANDS_SEPARATOR.sub("", text)
+    text = _DECIMAL_POINT.sub("point", text)
+    text = _MINUS_SIGN.sub("minus", text)
+    text = _PUNCTUATION.sub(punctuation_as, text)
+    return " ".join(text.split())

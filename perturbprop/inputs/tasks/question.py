@@ -1,4 +1,4 @@
-"""One question of a task, and the prompt that a model's tokenizer makes of it."""
+"""`Question`: one question of a task. `Prompt`: the text that a model's tokenizer makes of it."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -44,12 +44,13 @@ class Question:
 
     @property
     def correct(self) -> str:
+        """The text whose log-probability is measured."""
         return self.accepted[0] if self.answer is None else self.choices[self.answer]
 
     def other_choices(self, choice: str) -> list[str]:
-        """The choices that differ from this one. Data sets sometimes list one text twice, or under two letters."""
-        texts = {own: option.strip() for own, option in zip(self.choices, self.options, strict=True)}
-        return [own for own, text in texts.items() if text != texts.get(choice)]
+        """Returns the choices that differ from this one. A data set may list one text twice, or under two letters."""
+        text_of = {scored: option.strip() for scored, option in zip(self.choices, self.options, strict=True)}
+        return [other for other, text in text_of.items() if text != text_of.get(choice)]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), ensure_ascii=False)
@@ -69,26 +70,30 @@ class Prompt(NamedTuple):
     joiner: str
 
     def around(self, question: str) -> str:
+        """Returns the whole prompt for a question's text."""
         return self.head + question + self.tail
 
     def inside(self, prompt: str) -> str:
-        """The inverse of `around`."""
+        """Returns the question's text in a whole prompt."""
         return prompt[len(self.head) : len(prompt) - len(self.tail)]
 
     def joined(self, answer: str) -> str:
-        """An answer as it follows the prompt. One that brings its own space gets no second."""
+        """Returns an answer as it follows the prompt. One that brings its own space gets no second."""
         return answer if answer.startswith(" ") else self.joiner + answer
 
 
 def render(question: Question, vocabulary: Vocabulary) -> tuple[Prompt, str]:
-    """The prompt, and the question as it stands there, which may have lost spaces at its ends."""
+    """Returns the prompt, and the question as it stands there, which may have lost spaces at its ends."""
     if question.chat:
         return _render_chat(question, vocabulary)
     # Tokenizers attach a space to the word after it, so the prompt's last spaces belong to the answer.
     whole = question.before + question.text + question.after
     kept = whole.rstrip(" ")
-    joiner = whole[len(kept) :] or ("" if kept.endswith(("\n", "\r")) else " ")
-    start, end = len(question.before), len(question.before) + len(question.text)
+    joiner = whole.removeprefix(kept)
+    if not joiner and not kept.endswith(("\n", "\r")):
+        joiner = " "
+    start = len(question.before)
+    end = start + len(question.text)
     return Prompt(question, kept[:start], kept[end:], joiner), kept[start:end]
 
 
@@ -97,9 +102,11 @@ def _render_chat(question: Question, vocabulary: Vocabulary) -> tuple[Prompt, st
         return vocabulary.chat_prompt(question.before + text + question.after, question.system)
 
     # The question's own text may also occur in the template or the examples, so a stand-in finds its place.
-    whole, stand_in = chat(question.text), "\ue000question\ue000"
+    stand_in = "\ue000question\ue000"
     head, found, tail = chat(stand_in).partition(stand_in)
-    if not (found and whole.startswith(head) and whole.endswith(tail)) and question.text.strip():
+    whole = chat(question.text)
+    holds_question = found and whole.startswith(head) and whole.endswith(tail)
+    if question.text.strip() and not holds_question:
         raise InputError(
             "The model's chat template does not hold the question once and unchanged: "
             "write the chat out in template=, and leave chat=False."

@@ -1,1 +1,1 @@
-"""Plotly figures drawn from summary tables. They are returned, never shown."""
+"""What figures are made of: their style, labels and panels, and the curves and heatmaps that several results draw."""

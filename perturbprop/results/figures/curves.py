@@ -1,248 +1,185 @@
-"""Curves with bands, and scatter plots."""
+"""Draws curves with their intervals: against the amount of perturbation, or against the layer."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
 
-from perturbprop.results.amounts import AMOUNT, as_asked, dose
-from perturbprop.results.figures import effects, style
-from perturbprop.results.figures.style import colour_of, facets, panels, plain, title_of, titled
+from perturbprop.results.conditions import AMOUNT, as_asked, dose_axis
+from perturbprop.results.figures.labels import name_of, phrase, plain, title_of, titled, without_unit
+from perturbprop.results.figures.layout import Place, facets, name_axes, panels, share_y_axis
+from perturbprop.results.figures.style import colours_for, dash_for, faded, in_usual_order
+from perturbprop.results.frames import grouped, varying
+
+_LAST_IN_LEGEND = 2000  # Plotly ranks a trace at 1000 by default
+# Two labels cover each other if they are nearer than these shares of the horizontal and the vertical axis.
+_LABEL_SIZE = (0.16, 0.08)
 
 
-def _band(figure: go.Figure, place: dict[str, int], x: Any, low: Any, high: Any, colour: str, name: str) -> None:
+class Line(NamedTuple):
+    """How one curve is named and drawn."""
+
+    name: str
+    colour: str
+    dash: str = "solid"
+
+
+def condition_lines(frame: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[Line, pd.DataFrame]]:
+    """Yields each line with its rows. Each perturbation has a colour, and each value of the `keys` a dash."""
+    frame = in_usual_order(frame)
+    colours = colours_for(frame["perturbation"])
+    for perturbation, own_rows in frame.groupby("perturbation", sort=False):
+        differing = ["perturbation", *varying(own_rows, keys)]
+        for index, (values, rows) in enumerate(own_rows.groupby(differing, dropna=False)):
+            name = plain(name_of(dict(zip(differing, values, strict=True))))
+            yield Line(name, colours[perturbation], dash_for(index)), rows
+
+
+def draw_band(figure: go.Figure, place: Place, x: ArrayLike, low: ArrayLike, high: ArrayLike, line: Line) -> None:
+    """Shades the area between the lower and the upper ends of a line's intervals, where it has any."""
     known = np.isfinite(np.asarray(low, float))
-    x, low, high = (np.asarray(values)[known] for values in (x, low, high))
-    outline = {"x": np.r_[x, x[::-1]], "y": np.r_[low, high[::-1]], "fill": "toself", "fillcolor": style.faded(colour)}
-    figure.add_scatter(**outline, mode="none", legendgroup=name, showlegend=False, hoverinfo="skip", **place)
+    x = np.asarray(x)[known]
+    low = np.asarray(low)[known]
+    high = np.asarray(high)[known]
+    figure.add_scatter(
+        x=np.concatenate([x, x[::-1]]),
+        y=np.concatenate([low, high[::-1]]),
+        fill="toself",
+        fillcolor=faded(line.colour),
+        mode="none",
+        legendgroup=line.name,
+        showlegend=False,
+        hoverinfo="skip",
+        **place,
+    )
 
 
-def curve(
+def draw_curve(
     figure: go.Figure,
-    place: dict[str, int],
-    x: Any,
+    place: Place,
+    x: Iterable[object],
     rows: pd.DataFrame,
-    name: str,
-    colour: str,
-    dash: str = "solid",
+    line: Line,
     value: str = "mean",
     band: bool = True,
 ) -> None:
-    """A line with its interval: a band, or a bar where there is one point. Each name enters the legend once."""
-    y, low, high = (rows[column].to_numpy(float) for column in (value, "ci_low", "ci_high"))
-    bars = {"array": high - y, "arrayminus": y - low, "thickness": 1.2} if len(rows) == 1 else None
-    if band and bars is None:
-        _band(figure, place, x, low, high, colour, name)
+    """Draws a line with its interval: a band, or a bar where there is one point. Each name enters the legend once.
+
+    Args:
+        figure: The figure to draw in.
+        place: Its panel.
+        x: Each row's place on the horizontal axis.
+        rows: Rows of a summary, with `ci_low` and `ci_high`.
+        line: The curve's name and look.
+        value: The column to draw.
+        band: If False, the curve is a thin line for reference, with no band and no markers.
+    """
+    x = np.asarray(x).tolist()
+    y = rows[value].to_numpy(float)
+    low = rows["ci_low"].to_numpy(float)
+    high = rows["ci_high"].to_numpy(float)
+    error_bars = None
+    if len(rows) == 1:
+        error_bars = {"array": high - y, "arrayminus": y - low, "thickness": 1.2}
+    elif band:
+        draw_band(figure, place, x, low, high, line)
+    counts = rows["n"] if "n" in rows else [None] * len(rows)
     figure.add_scatter(
-        x=list(x),
+        x=x,
         y=y,
-        error_y=bars,
+        error_y=error_bars,
         mode="lines+markers" if band else "lines",
-        line={"color": colour, "dash": dash, "width": 2 if band else 1.2},
-        marker_size=8 if bars else 4,
-        name=name,
-        legendgroup=name,
-        showlegend=all(trace.name != name for trace in figure.data),
-        text=[
-            f"{m:.3g}" + ("" if np.isnan(a) else f" [{a:.3g}, {b:.3g}]") + ("" if n is None else f", n = {n}")
-            for m, a, b, n in zip(y, low, high, rows.get("n", [None] * len(rows)), strict=True)
-        ],
+        line={"color": line.colour, "dash": line.dash, "width": 2 if band else 1.2},
+        marker_size=8 if error_bars else 4,
+        name=line.name,
+        legendgroup=line.name,
+        showlegend=all(trace.name != line.name for trace in figure.data),
+        text=list(map(_point_text, y, low, high, counts, strict=True)),
         hovertemplate="%{x}: %{text}",
         **place,
     )
 
 
-def one_scale(figure: go.Figure) -> go.Figure:
-    for axis in list(figure.select_yaxes())[1:]:
-        axis.matches = "y"
-    return figure.update_layout(showlegend=True)
+def _point_text(value: float, low: float, high: float, count: int | None) -> str:
+    text = f"{value:.3g}"
+    if not np.isnan(low):
+        text += f" [{low:.3g}, {high:.3g}]"
+    if count is not None:
+        text += f", n = {count}"
+    return text
 
 
-def name_axes(figure: go.Figure, place: dict[str, int], x: str, y: str) -> None:
-    figure.update_xaxes(title_text=x, **place)
-    figure.update_yaxes(title_text=y, **place)
-
-
-def _topic(summary: pd.DataFrame) -> str:
-    return title_of(summary["metric"].iloc[0]).split(" (")[0]
+def topic_of(summary: pd.DataFrame) -> str:
+    """Returns the title of a summary's first metric, without its unit."""
+    return without_unit(title_of(summary["metric"].iloc[0]))
 
 
 def dose_response(summary: pd.DataFrame) -> go.Figure:
-    """Each metric against the rate or the edits. Without several of either, the conditions stand side by side."""
-    summary = as_asked(summary)
+    """Draws each metric against the rate or the edits. Without several of either, conditions stand side by side."""
+    summary = in_usual_order(as_asked(summary))
+    subtitle, models = facets(summary, ["model"])
     amounts = summary[AMOUNT].drop_duplicates()
-    doses = dose(summary) if len(amounts) > 1 else None
-    heading, models = facets(summary, ["model"])
+    axis = dose_axis(summary) if len(amounts) > 1 else None
+    line_keys = ["perturbation"]
     if len(amounts) == 1:
-        heading = ", ".join(filter(None, [heading, style.phrase(amounts.iloc[0].to_dict())]))
-    keys = ["perturbation", *AMOUNT] if doses is None and len(amounts) > 1 else ["perturbation"]
-    metrics = list(summary["metric"].unique())
-    figure, places = panels([""] * len(metrics), titled("Change from the clean run", heading))
+        subtitle = ", ".join(part for part in (subtitle, phrase(amounts.iloc[0].to_dict())) if part)
+    elif axis is None:
+        line_keys += AMOUNT  # rates and numbers of edits cannot share an axis, so each is a point of its own
+
+    metrics = summary["metric"].unique()
+    colours = colours_for(summary["perturbation"])
+    figure, places = panels([""] * len(metrics), titled("Change from the clean run", subtitle))
     for metric, place in zip(metrics, places, strict=True):
-        for index, (model, own) in enumerate(models.items()):
-            for values, rows in style.in_order(own[own["metric"] == metric]).groupby(keys, dropna=False, sort=False):
-                name = f"{plain(style.name_of(dict(zip(keys, values, strict=True))))} {model}".strip()
+        for model_index, (model, model_rows) in enumerate(models.items()):
+            for labels, rows in grouped(model_rows[model_rows["metric"] == metric], line_keys):
+                name = f"{plain(name_of(labels))} {model}".strip()
                 rows = rows.sort_values(AMOUNT)
-                x = [name] if doses is None else doses.places[rows.index]
-                curve(figure, place, x, rows, name, colour_of(values[0]), style.DASHES[index % len(style.DASHES)])
-        name_axes(figure, place, "" if doses is None else doses.title, title_of(metric))
-    if doses is not None:
-        figure.update_xaxes(tickvals=doses.ticks)
-    return figure.update_layout(showlegend=doses is not None)
+                x = [name] if axis is None else axis.places[rows.index]
+                draw_curve(figure, place, x, rows, Line(name, colours[labels["perturbation"]], dash_for(model_index)))
+        name_axes(figure, place, "" if axis is None else axis.title, title_of(metric))
+    if axis is not None:
+        figure.update_xaxes(tickvals=axis.ticks)
+    return figure.update_layout(showlegend=axis is not None)
 
 
 def by_layer(summary: pd.DataFrame, floor: pd.DataFrame | None = None) -> go.Figure:
-    """One panel per model and rate, and one line per perturbation."""
-    heading, frames = facets(summary, ["model", "rate"])
-    floors = {} if floor is None else facets(floor, ["model", "rate"])[1]
-    figure, places = panels(list(frames), titled(f"{_topic(summary)}, by layer", heading), height=280)
+    """Draws one metric against the layer, with a panel for each model and rate, and a line for each perturbation.
+
+    Args:
+        summary: The metric's summary.
+        floor: The summary of its value for an unrelated text, which is drawn dotted.
+    """
+    subtitle, frames = facets(summary, ["model", "rate"])
+    floors = {} if floor is None else facets(floor, ["model", "rate"]).frames
+    colours = colours_for(summary["perturbation"])
+    y_title = title_of(summary["metric"].iloc[0])
+    figure, places = panels(list(frames), titled(f"{topic_of(summary)}, by layer", subtitle), height=280)
     for (title, frame), place in zip(frames.items(), places, strict=True):
-        for kind, rows in style.in_order(frame).groupby("perturbation", sort=False):
-            curve(figure, place, rows["layer"], rows, plain(kind), colour_of(kind))
+        for perturbation, rows in in_usual_order(frame).groupby("perturbation", sort=False):
+            colour = colours[perturbation]
+            draw_curve(figure, place, rows["layer"], rows, Line(plain(perturbation), colour))
             if floors:
-                rows = floors[title][floors[title]["perturbation"] == kind]
-                curve(figure, place, rows["layer"], rows, "floor (unrelated text)", colour_of(kind), "dot", band=False)
-                figure.data[-1].legendrank = 2000
-        name_axes(figure, place, "Layer", title_of(summary["metric"].iloc[0]) if place["col"] == 1 else "")
-    return one_scale(figure)
+                floor_rows = floors[title][floors[title]["perturbation"] == perturbation]
+                dotted = Line("floor (unrelated text)", colour, "dot")
+                draw_curve(figure, place, floor_rows["layer"], floor_rows, dotted, band=False)
+                figure.data[-1].legendrank = _LAST_IN_LEGEND
+        name_axes(figure, place, "Layer", y_title if place["col"] == 1 else "")
+    return share_y_axis(figure)
 
 
-def by_depth(summary: pd.DataFrame) -> go.Figure:
-    """One panel per condition, and one line per model."""
-    heading, frames = facets(style.in_order(summary), ["perturbation", "rate"])
-    colours = dict(zip(summary["model"].unique(), style.OTHER_COLOURS * len(summary), strict=False))
-    figure, places = panels(list(frames), titled(f"{_topic(summary)}, by depth", heading))
-    for frame, place in zip(frames.values(), places, strict=True):
-        for model, rows in frame.groupby("model", sort=False):
-            curve(figure, place, rows["depth"], rows, plain(model), colours[model])
-        name_axes(
-            figure,
-            place,
-            "Relative depth (1 = last layer)",
-            title_of(summary["metric"].iloc[0]) if place["col"] == 1 else "",
-        )
-    return one_scale(figure)
-
-
-def causal(summary: pd.DataFrame, score: str, direction: str) -> go.Figure:
-    summary = effects.to_draw(summary, "recovery", title_of("recovery"), direction)
-    heading, frames = facets(summary, ["model", "perturbation", "rate", "metric"])
-    frames = effects.starred(frames)
-    titles = [f"{name} p = {rows['curve_p_value'].iloc[0]:.2g}".strip() for name, rows in frames.items()]
-    figure, places = panels(titles, titled(f"Top heads by {plain(style.words_for(score))} score", heading), height=280)
-    for rows, place in zip(frames.values(), places, strict=True):
-        mean, prefix = ("null_effect", "null_effect") if rows["undivided"].any() else ("null_mean", "null")
-        null = rows.assign(drawn=rows[mean], ci_low=rows[f"{prefix}_low"], ci_high=rows[f"{prefix}_high"])
-        curve(figure, place, rows["k"], null, "random, same layers (95% of sets)", "#777777", "dash", "drawn")
-        kind = rows["perturbation"].iloc[0]
-        curve(figure, place, rows["k"], rows, f"top heads, {plain(kind)}", colour_of(kind), value="drawn")
-        name_axes(figure, place, "Heads patched together (count)", rows["scale"].iloc[0])
-        figure.update_xaxes(tickvals=list(rows["k"]), **place)
-    return style.with_notes(figure, effects.notes(frames))
-
-
-def shortlist(summary: pd.DataFrame) -> go.Figure:
-    heading, frames = facets(summary, ["model", "rate"])
-    figure, places = panels([""] * 3, titled("Length of HotFlip's shortlist", heading), height=280)
-    titles = ("Attack NLL (nats per token)", "Gain per added candidate (nats)", "Time per passage (s)")
-    for index, (name, rows) in enumerate(frames.items()):
-        gains = rows.assign(mean=rows["gain_per_candidate"], ci_low=rows["gain_low"], ci_high=rows["gain_high"])
-        costs = rows.assign(mean=rows["seconds"], ci_low=np.nan, ci_high=np.nan)
-        for shown, place, title in zip((rows, gains, costs), places, titles, strict=True):
-            curve(
-                figure,
-                place,
-                rows["candidates"],
-                shown,
-                name,
-                colour_of("hotflip"),
-                style.DASHES[index % len(style.DASHES)],
-            )
-            name_axes(figure, place, "Candidates (count, log scale)", title)
-    figure.update_xaxes(type="log", tickvals=sorted(summary["candidates"].unique()))
-    return figure.update_layout(showlegend=len(frames) > 1)
-
-
-def attack_against_control(frame: pd.DataFrame) -> go.Figure:
-    """Every passage as a point, with boxes for the medians and dashed lines for the means."""
-    heading, frames = facets(frame, ["model", "rate"])
-    metrics = list(frame["metric"].unique())
-    figure, places = panels(
-        [""] * len(metrics), titled("HotFlip against its matched control", heading), columns=4, height=280
-    )
-    for metric, place in zip(metrics, places, strict=True):
-        for side, kind in (("attack", "hotflip"), ("control", "hotflip_control")):
-            own = {name: rows.loc[rows["metric"] == metric, side] for name, rows in frames.items()}
-            figure.add_box(
-                x=[name or " " for name, values in own.items() for _ in values],
-                y=pd.concat(own.values()),
-                name=side,
-                legendgroup=side,
-                offsetgroup=side,
-                showlegend=metric == metrics[0],
-                marker={"color": colour_of(kind), "size": 4},
-                line_width=1.2,
-                fillcolor="rgba(0,0,0,0)",
-                boxmean=True,
-                boxpoints="all",
-                pointpos=0,
-                **place,
-            )
-        name_axes(figure, place, "", title_of(metric))
-    return figure.update_xaxes(type="category").update_layout(boxmode="group")
-
-
-def score_against_response(frame: pd.DataFrame, correlations: pd.DataFrame, scores: Sequence[str]) -> go.Figure:
-    """One row of panels per condition and response. The heads that stand out are labelled."""
-    keys = ["model", "perturbation", "rate", "response"]
-    heading, frames = facets(frame, keys)
-    found = facets(correlations, keys)[1]
-    titles = [
-        "{}<br>ρ = {:.2f}, within layers {:.2f}".format(
-            plain(style.phrase(dict(rows[style.varying(as_asked(frame), [*keys[:-1], "edits", "seed"])].iloc[0]))),
-            *found[name].loc[found[name]["score"] == score, "spearman"],
-        ).replace(" nan", " none")
-        for name, rows in frames.items()
-        for score in scores
-    ]
-    figure, places = panels(
-        titles, titled("Score against response", heading), len(scores), 220, shared_yaxes=True, horizontal_spacing=0.03
-    )
-    figure.update_annotations(font_size=11)
-    shown = ((rows, score) for rows in frames.values() for score in scores)
-    for (rows, score), place in zip(shown, places, strict=True):
-        heads = (rows["layer"].astype(str) + "." + rows["head"].astype(str)).to_numpy()
-        labelled = standing_out(rows[[score, "value"]].to_numpy(float))
-        figure.add_scatter(
-            x=rows[score],
-            y=rows["value"],
-            mode="markers+text",
-            text=np.where(labelled, heads, "").tolist(),
-            textposition="top center",
-            textfont_size=10,
-            cliponaxis=False,
-            hovertext=heads.tolist(),
-            hovertemplate="head %{hovertext}: %{x:.3g}, %{y:.3g}<extra></extra>",
-            marker={"color": colour_of(rows["perturbation"].iloc[0]), "size": 5, "opacity": 0.7},
-            **place,
-        )
-        response = rows["response"].iloc[0]
-        metric = response.removesuffix("_recovery")
-        y = title_of(response) if metric == response else f"{title_of('recovery')}<br>{plain(style.words_for(metric))}"
-        name_axes(figure, place, f"{score.replace('_', '-').capitalize()} score (0 to 1)", y * (place["col"] == 1))
-    empty = [found[name]["reason"].iloc[0] for name, rows in frames.items() if rows["value"].isna().all()]
-    notes = [f"Panels are empty where there is no response: {plain(reason)}." for reason in dict.fromkeys(empty)]
-    return style.with_notes(figure.update_layout(showlegend=False), notes)
-
-
-def standing_out(points: np.ndarray, most: int = 5) -> np.ndarray:
-    """The points farthest from the middle, leaving out any whose label would cover an earlier one."""
+def points_to_label(points: Float[np.ndarray, "point 2"], most: int = 5) -> Bool[np.ndarray, " point"]:
+    """Chooses a scatter plot's points that lie farthest from the middle, unless one's label would cover another's."""
     points = np.nan_to_num(points)
-    scaled = (points - np.median(points, 0)) / np.maximum(np.ptp(points, axis=0), 1e-12)
+    extent = np.maximum(np.ptp(points, axis=0), 1e-12)  # never zero, even if all points coincide
+    scaled = (points - np.median(points, 0)) / extent
+    farthest_first = np.argsort(-np.linalg.norm(scaled, axis=1))
     chosen: list[int] = []
-    for index in np.argsort(-np.linalg.norm(scaled, axis=1))[: 2 * most]:
-        if len(chosen) < most and all((np.abs(scaled[index] - scaled[i]) > [0.16, 0.08]).any() for i in chosen):
+    for index in farthest_first[: 2 * most]:
+        is_clear = all((np.abs(scaled[index] - scaled[other]) > _LABEL_SIZE).any() for other in chosen)
+        if is_clear and len(chosen) < most:
             chosen.append(index)
     return np.isin(np.arange(len(points)), chosen)

@@ -1,21 +1,23 @@
-"""`manifest.json`: its keys, and reading and writing it. docs/study-format.md describes it."""
+"""Reads and writes `manifest.json`, and says which keys it has."""
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from perturbprop.errors import InputError
-from perturbprop.results.files import replacing
-from perturbprop.study.storage.migrations import format_1
-from perturbprop.study.units import Condition, Series, Unit
+from perturbprop.framework.shards import Condition, Series, Shard
+from perturbprop.results.files import atomic_write
+from perturbprop.study.storage import migrations
 
 FORMAT_VERSION = 3
-FileName = Annotated[str, Field(pattern=r"^\w+$")]  # becomes part of a path, which must stay inside the folder
+FileName = Annotated[str, Field(pattern=r"^\w+$")]  # it becomes part of a path, which must stay inside the folder
 
 
 class SeriesRecord(BaseModel):
+    """A series as the manifest has it. Each of its `units` is a shard's start, stop and key."""
+
     kind: str
     model: str
     perturbation: str | None
@@ -29,36 +31,44 @@ class SeriesRecord(BaseModel):
     units: Annotated[list[tuple[int, int, FileName]], Field(min_length=1)]
 
     @classmethod
-    def of(cls, series: Series, units: list[Unit]) -> SeriesRecord:
-        fields = {**vars(series), **series.condition._asdict(), "basis": dict(series.basis)}
-        return cls(**fields, units=[unit[1:] for unit in units])
-
-    def unpacked(self) -> tuple[Series, list[Unit]]:
-        condition, basis = Condition(self.perturbation, self.rate, self.seed), tuple(sorted(self.basis.items()))
-        series = Series(
-            self.kind, self.model, condition, self.variant, basis, tuple(self.tables), self.reads, self.sealed
+    def of(cls, series: Series, shards: list[Shard]) -> SeriesRecord:
+        return cls(
+            kind=series.analysis,
+            model=series.model,
+            **series.condition._asdict(),
+            variant=series.variant,
+            basis=dict(series.basis),
+            tables=list(series.tables),
+            reads=series.reads,
+            sealed=series.sealed,
+            units=[(shard.start, shard.stop, shard.key) for shard in shards],
         )
-        return series, [Unit(series, *unit) for unit in self.units]
+
+    def unpacked(self) -> tuple[Series, list[Shard]]:
+        series = Series(
+            analysis=self.kind,
+            model=self.model,
+            condition=Condition(self.perturbation, self.rate, self.seed),
+            variant=self.variant,
+            basis=tuple(sorted(self.basis.items())),
+            tables=tuple(self.tables),
+            reads=self.reads,
+            sealed=self.sealed,
+        )
+        return series, [Shard(series, start, stop, key) for start, stop, key in self.units]
 
 
-class _AnyModel(BaseModel):
-    """The keys of a model's record in every format."""
-
-    weights: Annotated[str, Field(min_length=1)]
-    architecture: str
-    ran: list[str]
-
-
-class _Format1Model(_AnyModel):
-    format: Literal[1]
-
-
-class _Probe(BaseModel):
+class _ProbeRecord(BaseModel):
     values: list[float]
     rounding: float
 
 
-class _Model(_AnyModel):
+class _ModelRecord(BaseModel):
+    """The keys of a model's record. One that an earlier release wrote lists those that it lacks under `unrecorded`."""
+
+    weights: Annotated[str, Field(min_length=1)]
+    architecture: str
+    ran: list[str]
     revision: str | None
     commit: str | None
     dtype: str
@@ -68,10 +78,18 @@ class _Model(_AnyModel):
     stop_tokens: list[int]
     hooks: str | None
     compatibility_mode: bool
-    probe: _Probe | None
+    probe: _ProbeRecord | None
+
+    @classmethod
+    def check(cls, record: dict[str, Any]) -> None:
+        for key, field in cls.model_fields.items():
+            if key not in record.get("unrecorded", ()):
+                TypeAdapter(field.rebuild_annotation()).validate_python(record[key])
 
 
 class Manifest(BaseModel):
+    """A study folder's table of contents."""
+
     model_config = ConfigDict(extra="forbid")
 
     format_version: int
@@ -84,13 +102,14 @@ class Manifest(BaseModel):
     series: list[SeriesRecord]
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_is_whole(self) -> Self:
         for model in self.models.values():
-            (_Format1Model if "format" in model else _Model).model_validate(model)
+            _ModelRecord.check(model)
         for record in self.series:
             for name in record.basis:
-                if name not in self.basis or (name.startswith("setting ") and name.split()[1] not in self.settings):
-                    raise KeyError(name.split()[-1])
+                role, _, key = name.rpartition(" ")
+                if name not in self.basis or (role == "setting" and key not in self.settings):
+                    raise KeyError(key)
         return self
 
     @classmethod
@@ -108,30 +127,30 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
+        """Reads a manifest of this or any earlier format."""
         try:
             content = json.loads(path.read_bytes())
-            if (found := content["format_version"]) <= FORMAT_VERSION:
-                return cls.model_validate(format_1.upgrade_manifest(content) if found == 1 else content)
+            version = content["format_version"]
+            if version <= FORMAT_VERSION:
+                return cls.model_validate(migrations.upgrade_manifest(content))
         except ValidationError as error:
             first = error.errors()[0]
-            cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            raise damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
         except KeyError as error:
-            cause = f"it lacks the key {error}"
+            raise damaged(path, f"it lacks the key {error}") from None
         except (OSError, ValueError, TypeError, AttributeError) as error:
-            cause = str(error)
-        else:
-            raise InputError(
-                f"{path} has format {found}, and this release reads {FORMAT_VERSION}: upgrade perturbprop."
-            )
-        raise damaged(path, cause)
+            raise damaged(path, str(error)) from None
+        raise InputError(f"{path} has format {version}, and this release reads {FORMAT_VERSION}: upgrade perturbprop.")
 
     def write(self, path: Path) -> None:
-        """Each series takes one line, which keeps the file readable and small with a hundred thousand units."""
-        head = json.dumps(self.model_dump(exclude={"series"}) | {"format_version": FORMAT_VERSION}, indent=1)
+        """Writes each series on one line, which keeps the file readable and small with a hundred thousand shards."""
+        other_keys = self.model_dump(exclude={"series"}) | {"format_version": FORMAT_VERSION}
+        opening = json.dumps(other_keys, indent=1).removesuffix("\n}")
         lines = ",\n".join(f"  {json.dumps(record.model_dump())}" for record in self.series)
-        with replacing(path) as scratch:
-            scratch.write_text(f'{head[:-2]},\n "series": [\n{lines}\n ]\n}}\n')
+        with atomic_write(path) as temporary:
+            temporary.write_text(f'{opening},\n "series": [\n{lines}\n ]\n}}\n')
 
 
 def damaged(path: Path, cause: str) -> InputError:
+    """Returns the error for a manifest that cannot be trusted."""
     return InputError(f"{path} is damaged, or not a study's manifest ({cause}): restore it, or choose another folder.")

@@ -1,0 +1,1 @@
+"""How what each head does relates to its response to a perturbation."""

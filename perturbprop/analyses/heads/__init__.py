@@ -1,0 +1,1 @@
+"""Head scores: what each attention head does on clean input."""

@@ -1,0 +1,1 @@
+"""Computes a plan's pending shards, in this process or on Dask workers."""
