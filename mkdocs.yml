@@ -23,4 +23,4 @@ nav:
   - method.md
   - Reference: [reference.md, api.md, cli.md, study-format.md]
   - Measured: [performance.md, reproduction.md, spelling-or-splitting.md, copying-heads.md]
-  - development.md
+  - Development: [architecture.md, development.md]
