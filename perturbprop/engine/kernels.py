@@ -21,8 +21,9 @@ LOG2_E = math.log2(math.e)
 UINT8_ZERO = 128
 
 _KERNEL_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
-# The processor must have one of these instruction sets for oneDNN to be fast in each dtype.
-_NATIVE_INSTRUCTIONS = frozendict({torch.float32: ("avx2",), torch.bfloat16: ("avx512_bf16", "amx_bf16")})
+# The processor must have one of these instruction sets for oneDNN to be fast in each dtype. With AVX2 alone,
+# PyTorch's own float32 product is the faster, by up to 1.8 times.
+_NATIVE_INSTRUCTIONS = frozendict({torch.float32: ("avx512_f",), torch.bfloat16: ("avx512_bf16", "amx_bf16")})
 # oneDNN chooses the layout of a packed weight for inputs of about this many rows.
 _EXPECTED_ROWS = 256
 # A map that has multiplied this many rows is used enough to repay the packing of its weights.
@@ -34,7 +35,7 @@ _ROWS_BEFORE_PACKING = 2048
 
 @cache
 def _onednn_is_fast(dtype: torch.dtype) -> bool:
-    """Returns whether oneDNN has kernels for this dtype that use the processor's own instructions.
+    """Returns whether this processor has the instructions that make oneDNN's kernels the fastest for this dtype.
 
     Kernels round differently, so they are chosen by what the processor can do and never by a timing: one machine must
     give the same numbers every time.

@@ -102,7 +102,12 @@ def processor(monkeypatch):
 
 @pytest.mark.parametrize(
     ("capabilities", "onednn", "bfloat16"),
-    [(["neon"], False, False), (["avx2"], True, False), (["avx2", "avx512_bf16"], True, True)],
+    [
+        (["neon"], False, False),
+        (["avx2"], False, False),
+        (["avx2", "avx512_f"], True, False),
+        (["avx2", "avx512_f", "avx512_bf16"], True, True),
+    ],
 )
 def test_kernels_follow_the_processor_and_no_clock(processor, monkeypatch, capabilities, onednn, bfloat16):
     processor(*capabilities)

@@ -184,10 +184,16 @@ def test_batch_sizes_follow_the_budget(model):
     assert sizes[0] == 1 < 24 <= sizes[1]
 
 
+@pytest.fixture
+def with_onednn(monkeypatch):
+    """Has float32 products go through oneDNN, also on a processor where that is not the fastest way."""
+    if DEVICE != "cpu" or not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    monkeypatch.setattr(kernels, "_uses_onednn", lambda weight: weight.dtype == torch.float32)
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
-def test_packed_weights_give_the_same_results(texts, monkeypatch, kind):
-    if DEVICE != "cpu" or not kernels._onednn_is_fast(torch.float32):
-        pytest.skip("only oneDNN packs weights")
+def test_packed_weights_give_the_same_results(texts, monkeypatch, with_onednn, kind):
     pairs, packed, pack = pp.perturb(tiny(kind)[0], texts[:8], "token"), [], kernels._packed
     monkeypatch.setattr(kernels, "_packed", lambda *given: packed.append(given) or pack(*given))
 
@@ -204,7 +210,7 @@ def test_packed_weights_give_the_same_results(texts, monkeypatch, kind):
         np.testing.assert_allclose(values, expected, atol=1e-4)
 
 
-def test_results_are_the_same_without_the_private_operators(model, texts, monkeypatch):
+def test_results_are_the_same_without_the_private_operators(model, texts, monkeypatch, with_onednn):
     pairs = pp.perturb(model, texts[:1], "token", 0.05, max_tokens=60)
     expected = pp.patch(model, pairs, precision="float32").frame["patched"]
     monkeypatch.setattr(kernels, "_uses_onednn", lambda weight: False)
