@@ -136,12 +136,13 @@ def _without_empty_columns(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _shared_columns(frame: pd.DataFrame) -> list[str]:
-    """Returns the columns that have one value in every row. A measured number stays in the table even so."""
-    has_interval = {estimate for estimate, _ in _intervals(frame).values()}
+    """Returns the columns that have one value in every row. Intervals and a lone row's numbers stay in the table."""
+    of_intervals = {name for low, others in _intervals(frame).items() for name in (low, *others)}
     shared = []
     for name, values in frame.items():
-        is_measured = name in has_interval or (pd.api.types.is_float_dtype(values) and name not in _AMOUNTS)
-        if name != "reason" and not is_measured and values.nunique(dropna=False) == 1:
+        is_measured = pd.api.types.is_float_dtype(values) and name not in _AMOUNTS
+        stays = name == "reason" or name in of_intervals or (is_measured and len(frame) == 1)
+        if not stays and values.nunique(dropna=False) == 1:
             shared.append(name)
     # A table of labels and counts alone would otherwise be left with no column.
     return shared if len(shared) < len(frame.columns) else []

@@ -50,8 +50,8 @@ def test_every_result_of_a_task_reads_well(model):
 
 def test_what_is_constant_stands_above_and_intervals_stand_beside_their_numbers():
     rows = pd.DataFrame({"model": "m", "layer": [0, 1], "mean": [0.5, 0.25], "ci_low": 0.125, "ci_high": 0.75})
-    assert CompactTable(rows.assign(mark=None)).lines() == [
-        "model m",
+    assert CompactTable(rows.assign(mark=None, added_tokens=1.5)).lines() == [
+        "model m, added_tokens 1.5",
         "layer  mean [95% interval]",
         "    0   0.5 [0.125, 0.75]",
         "    1  0.25 [0.125, 0.75]",
