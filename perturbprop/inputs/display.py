@@ -13,7 +13,7 @@ SIDE_COLOURS = frozendict(clean="rgba(0,114,178,.25)", perturbed="rgba(230,159,0
 
 # These are the control characters, the line separators, and the marks that override the direction of later text.
 _INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-_RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
+RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 _PRINTABLE_ASCII = re.compile("[!-~]")
 _SPECIAL_TOKEN = re.compile("<.+>")
 _GRAPHEME = regex.compile(r"\X")
@@ -52,7 +52,7 @@ def html_table(headings: Iterable[str], rows: Iterable[Iterable[str]], cell_styl
 
 def direction(text: str) -> Literal["rtl", "ltr"]:
     """Returns `rtl` for a text that is mostly in a right-to-left script, and otherwise `ltr`."""
-    right_to_left = len(_RIGHT_TO_LEFT.findall(text))
+    right_to_left = len(RIGHT_TO_LEFT.findall(text))
     letters = sum(1 for character in text if character.isalpha())
     return "rtl" if right_to_left > letters / 2 else "ltr"
 
@@ -140,6 +140,6 @@ def _word_html(word: Sequence[_DrawnToken]) -> str:
     text = "".join(token.text for token in word)
     html = "".join(token.html for token in word)
     # A Latin letter in a right-to-left word would make the browser swap the parts around it, as if they were shuffled.
-    if _RIGHT_TO_LEFT.search(text) and _PRINTABLE_ASCII.search(text):
+    if RIGHT_TO_LEFT.search(text) and _PRINTABLE_ASCII.search(text):
         return f'<span dir="rtl" style="unicode-bidi:bidi-override">{html}</span>'
     return html

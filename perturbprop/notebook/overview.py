@@ -53,9 +53,9 @@ def _panels_of_tensors(name: str, tensors: Mapping[str, object], model: Model) -
 
 
 def _panels_of_result(name: str, result: Result, model: Model) -> Panels:
-    if not isinstance(result, Attention | HeadScores | Patching) or not _is_by_head(result.summary()):
+    rows = result.summary() if isinstance(result, Attention | HeadScores | Patching) else pd.DataFrame()
+    if not _is_by_head(rows):
         raise InputError(f"The measure {name!r} is not one value a head: give head scores, attention, or a head sweep.")
-    rows = result.summary()
     check_same_model(rows, model.name, model.n_layers, model.n_heads, f"The measure {name!r}")
     if not isinstance(result, Patching):
         return facets(rows.assign(value=rows["mean"]), _PANEL_KEYS).frames

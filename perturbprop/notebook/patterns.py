@@ -13,7 +13,6 @@ from perturbprop.results.figures.layout import MARGIN, base_layout
 
 type Properties = dict[str, Any]  # of a Plotly trace or layout: plain dicts are built much faster than its classes
 
-_EDIT_COLOUR = "#D55E00"
 _LINE_COLOURS = (style.CLEAN_COLOUR, "#0072B2")  # by side
 # The scale is steep near zero, since most of the attention that matters is far below the largest.
 _ATTENTION_SCALE = [[0, "#ffffff"], [0.05, "#d5e5f4"], [0.2, "#7fb3d9"], [0.5, "#2171b5"], [1, "#08306b"]]
@@ -101,7 +100,7 @@ def _panel_axes(panel: _Panel, tokens: pd.DataFrame) -> Properties:
     labels = []
     for (text, position), is_edited in zip(_tokens_with_positions(tokens, panel.side), tokens["edited"], strict=True):
         label = f"{plain(shortened(text))} {position}"
-        labels.append(f"<span style='color:{_EDIT_COLOUR}'>{label}</span>" if is_edited else label)
+        labels.append(f"<span style='color:{style.EDIT_COLOUR}'>{label}</span>" if is_edited else label)
     axis: Properties = {
         "labelalias": {str(index): label for index, label in enumerate(labels)},
         "tickfont": {"size": 9},
@@ -148,7 +147,7 @@ def _entropy_traces(tokens: pd.DataFrame) -> list[Properties]:
         "mode": "markers",
         "x": edited_positions,
         "y": np.full(len(edited_positions), -0.04),
-        "marker": {"symbol": "triangle-up", "color": _EDIT_COLOUR},
+        "marker": {"symbol": "triangle-up", "color": style.EDIT_COLOUR},
         "hoverinfo": "skip",
     }
     return [*lines, marks]

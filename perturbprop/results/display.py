@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from perturbprop.inputs.display import as_html, html_table, visible
+from perturbprop.results.conditions import AMOUNT
 
 WIDTH = 100  # columns of a terminal
 SHOWN_ROWS = 20
@@ -148,7 +149,7 @@ def _shared_columns(frame: pd.DataFrame) -> list[str]:
     return shared if len(shared) < len(frame.columns) else []
 
 
-_AMOUNTS = frozenset({"rate", "edits", "seed"})  # labels that are stored as floats, since they can be missing
+_AMOUNTS = frozenset({*AMOUNT, "seed"})  # labels that are stored as floats, since they can be missing
 
 
 def _intervals(frame: pd.DataFrame) -> dict[str, tuple[str | None, str]]:

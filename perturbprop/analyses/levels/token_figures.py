@@ -8,6 +8,7 @@ from perturbprop.errors import InputError
 from perturbprop.results.figures import heatmaps
 from perturbprop.results.figures.labels import plain, title_of, titled, token_axis
 from perturbprop.results.figures.layout import Place, facets, panels
+from perturbprop.results.figures.style import EDIT_COLOUR
 
 FARTHEST = 16  # distances from an edit are pooled from here on
 _FLOOR_PLACE = FARTHEST + 3  # where the axis of distances shows an unrelated text
@@ -16,7 +17,7 @@ _DISTANCE_TICKS = {
     "ticktext": [*map(str, range(0, FARTHEST, 4)), f"{FARTHEST}+", "floor"],
 }
 _MOST_TOKEN_TICKS = 65
-_EDIT_MARKER = {"symbol": "triangle-down", "size": 7, "color": "#D55E00"}
+_EDIT_MARKER = {"symbol": "triangle-down", "size": 7, "color": EDIT_COLOUR}
 
 
 def by_distance(summary: pd.DataFrame, floor: pd.DataFrame | None) -> go.Figure:

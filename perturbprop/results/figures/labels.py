@@ -1,18 +1,15 @@
 """The words in figures and reports: titles with units, names of conditions, and users' text that stays text."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
 import pandas as pd
 
-from perturbprop.inputs.display import visible
+from perturbprop.inputs.display import RIGHT_TO_LEFT, visible
 from perturbprop.metrics.table import BEHAVIOR, METRICS
 from perturbprop.results.conditions import AMOUNT
-
-_RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 
 
 def _metric_titles() -> dict[str, str]:
@@ -54,7 +51,7 @@ _WORDS = frozendict(
 def plain(text: object) -> str:
     """Returns text that Plotly and MathJax will not read as markup, and that cannot reorder its neighbours."""
     escaped = escape(visible(str(text)), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
-    if _RIGHT_TO_LEFT.search(escaped):
+    if RIGHT_TO_LEFT.search(escaped):
         return f"\N{FIRST STRONG ISOLATE}{escaped}\N{POP DIRECTIONAL ISOLATE}"
     return escaped
 

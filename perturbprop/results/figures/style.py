@@ -12,6 +12,7 @@ from perturbprop.inputs.pairs.pairs import control_name
 from perturbprop.inputs.perturbations.kinds import PERTURBATIONS
 
 CLEAN_COLOUR = "#555555"
+EDIT_COLOUR = "#D55E00"  # marks the edited tokens
 ATTACK_COLOUR = "#000000"
 CONTROL_COLOUR = "#999999"
 # These are from Paul Tol's palettes, which colour-blind readers can tell apart.
