@@ -12,7 +12,8 @@ from transformer_lens.tools.analysis.attribution_patching import attribution_pat
 
 import perturbprop as pp
 from benchmarks.harness import GPT2, PYTHIA, SMOLLM2, benchmark, loaded, report, report_speedup, source, timed
-from perturbprop.engine.kernels import in_bfloat16, in_int8, product
+from perturbprop.engine.kernels.products import product
+from perturbprop.engine.low_precision.products import in_bfloat16, in_int8
 
 NNSIGHT_PYTHON = Path(__file__).parents[1] / ".venv-nnsight" / "bin" / "python"
 

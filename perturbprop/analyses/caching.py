@@ -9,6 +9,7 @@ lazy from transformer_lens.utilities import get_act_name
 from perturbprop.engine.architecture import hf_config
 from perturbprop.engine.borrowing import AttachedHooks, then_undo
 from perturbprop.engine.model import Model, ModelLike, as_model
+from perturbprop.engine.transfers import upload
 from perturbprop.errors import InputError, as_list
 from perturbprop.graph.sites import hook_name
 from perturbprop.inputs.pairs.pair import Pair
@@ -44,7 +45,8 @@ def cache(
     with model.session() as engine:
         earlier_hooks = AttachedHooks(model.bridge.hook_dict.values())
         for tokens in pair.tokens:
-            run = partial(model.bridge.run_with_cache, tokens[None].to(engine.device), names_filter=wanted or None)
+            batch = upload(tokens[None], engine.device)
+            run = partial(engine.call, model.bridge.run_with_cache, batch, names_filter=wanted or None)
             logits, activations = then_undo(run, earlier_hooks.remove_newer)
             engine.finite(logits)
             caches.append(activations)

@@ -8,7 +8,7 @@ from perturbprop.engine.batch import Row
 from perturbprop.inputs.pairs.pair import common_prefix
 
 # Kept runs are read again at once, so holding more than this many floats of them only spends memory.
-_MOST_KEPT_FLOATS = 2**27
+_MOST_KEPT_FLOATS = 2**28
 # With several batches' worth of rows at hand, the engine finds rows of like length and pads little.
 _BATCHES_AT_HAND = 4
 
@@ -27,11 +27,27 @@ def resuming(tokens: Tokens, base: Run | None) -> Row:
     return Row(tokens, base, start) if start else Row(tokens)
 
 
-def samples_at_once(engine: Engine, lengths: Sequence[int], prefix: Run | None, names: Sequence[str]) -> int:
-    """Returns how many samples to hold, each with a clean and a perturbed run that keep the named activations."""
-    floats_per_run = engine.kept_floats(max(lengths), names)
+def samples_at_once(
+    engine: Engine,
+    lengths: Sequence[int],
+    prefix: Run | None,
+    names: Sequence[str],
+    runs_per_sample: int = 2,
+    budget_share: float = 1,
+) -> int:
+    """Returns how many samples to hold at a time.
+
+    Args:
+        engine: Runs the model.
+        lengths: The lengths of the sequences.
+        prefix: The run of what they all begin with.
+        names: The activations that each run keeps.
+        runs_per_sample: How many runs of each sample are held together.
+        budget_share: The share of the memory budget that they may take, with the passes that make them.
+    """
+    floats_per_sample = runs_per_sample * engine.kept_floats(max(lengths), names)
     mean_length = sum(lengths) // len(lengths)
     positions_to_run = max(1, mean_length - (0 if prefix is None else len(prefix.tokens)))
     for_speed = _BATCHES_AT_HAND * engine.batch_positions // positions_to_run
-    for_memory = min(_MOST_KEPT_FLOATS // floats_per_run, engine.fitting(2 * floats_per_run))
+    for_memory = min(_MOST_KEPT_FLOATS // floats_per_sample, engine.fitting(floats_per_sample, budget_share))
     return max(1, min(for_speed, for_memory))

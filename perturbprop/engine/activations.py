@@ -65,7 +65,8 @@ def keeping(names: Iterable[str], kept: dict[str, Tensor]) -> Hooks:
     """Returns hooks that store the named activations in `kept`, and change nothing."""
 
     def keep(name: str, activation: Tensor) -> Tensor:
-        kept[name] = activation
+        # A view of some heads would keep all the others alive.
+        kept[name] = activation.contiguous()
         return activation
 
     return {name: partial(keep, name) for name in names}

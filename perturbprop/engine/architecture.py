@@ -1,5 +1,6 @@
 """Finds out what a bridge's model has and lacks: a Hugging Face config, attention in each layer, weights, hooks."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,10 +9,12 @@ from jaxtyping import Float
 from torch import Tensor, nn
 lazy from accelerate.utils import align_module_device
 lazy from transformer_lens.model_bridge import TransformerBridge
-lazy from transformers import PretrainedConfig
+lazy from transformers import PretrainedConfig, PreTrainedModel
 
+from perturbprop.errors import InputError
 from perturbprop.graph.sites import hook_name
 
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 NO_ATTENTION = "this layer has no attention"
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Where the hooks come from that are part of a model as it is booted.
@@ -28,6 +31,34 @@ def hf_config(bridge: TransformerBridge) -> PretrainedConfig | None:
     return getattr(bridge.original_model, "config", None)
 
 
+def skeleton(model_class: type, config: PretrainedConfig, **options: object) -> PreTrainedModel:
+    """Builds a float32 model whose weights have their shapes and take no memory. The class may be an `Auto` one."""
+    build = getattr(model_class, "from_config", None) or model_class._from_config  # type: ignore[attr-defined]
+    with torch.device("meta"):
+        return build(copy.deepcopy(config), dtype=torch.float32, **options)
+
+
+def dtype_name(dtype: torch.dtype | str) -> str:
+    """Returns a name such as `float32`."""
+    return str(dtype).removeprefix("torch.")
+
+
+def stored_dtype(bridge: TransformerBridge) -> torch.dtype:
+    """Returns the dtype that the weights are stored in, or in a quantized model, those that are not quantized."""
+    return bridge.embed.original_component.weight.dtype
+
+
+def is_quantized(bridge: TransformerBridge) -> bool:
+    """Returns whether some weights are stored in a packed form, which only their own modules can multiply by."""
+    if getattr(bridge.original_model, "hf_quantizer", None) is not None:
+        return True
+    return not all(_is_plain_dtype(dtype) for _, dtype in placements(bridge))
+
+
+def _is_plain_dtype(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize >= 2
+
+
 def layers_with(bridge: TransformerBridge, activation: str) -> list[int]:
     """Returns the layers that have an activation. Hybrids lack attention in some, and some models have no MLP."""
     known = bridge.hook_dict
@@ -41,11 +72,14 @@ def node_counts(bridge: TransformerBridge) -> dict[str, int]:
 
 
 def _mlp_width(bridge: TransformerBridge) -> int:
-    """Reads the width from the last MLP's weights, since the config's own is not always the true one."""
+    """Reads the width from the last MLP, since the config's own is not always the true one."""
     mlp = getattr(bridge.blocks[-1], "mlp", None)
     output = getattr(mlp, "out", None)
     if output is None or not hasattr(output, "original_component"):
         return 1
+    # A quantized weight is packed into another shape, so the module's own count comes first.
+    if (in_features := getattr(output.original_component, "in_features", None)) is not None:
+        return in_features
     weight, _ = affine(output)
     return weight.shape[1]
 
@@ -142,6 +176,13 @@ def _unwrapped(module: nn.Module, key: int, hook: Callable[..., Any]) -> Callabl
     return next((handle.user_hook for handle in handles if handle.hook.id == key), hook)
 
 
+def hooks_precede_unembedding(bridge: TransformerBridge) -> bool:
+    """Returns whether all of the user's hooks are on modules that have finished before the unembedding starts."""
+    modules = all_modules(bridge)
+    last = {bridge, bridge.original_model, *bridge.unembed.modules()}
+    return all(modules[hook.module] not in last for hook in user_hooks(bridge))
+
+
 def has_user_hooks(bridge: TransformerBridge) -> bool:
     return any(user_hooks(bridge))
 
@@ -150,30 +191,30 @@ def affine(component: nn.Module) -> tuple[Float[Tensor, "d_out d_in"], Tensor | 
     """Returns views of a linear component's weight and bias."""
     module: Any = component.original_component
     weight = own_weight(module)
+    if not _is_plain_dtype(weight.dtype):
+        raise InputError("This reads the model's weights, which are quantized: load it without quantization.")
     if type(module).__name__ == "Conv1D":  # GPT-2 stores its weights transposed
         weight = weight.T
     bias = getattr(module, "bias", None)
-    return weight, None if bias is None else bias.detach()
+    return weight, None if bias is None else own_weight(module, "bias")
 
 
-def linear_part(component: nn.Module, width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+def linear_part(norm: Callable[[Tensor], Tensor], width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
     """Returns a function that centres and scales as a norm does, without dividing by the input's size.
 
     The centring and the gains are found by calling the norm, since architectures store their gains differently.
     """
-    module: Any = component.original_component
-    weight = next(module.parameters(), torch.empty(0, device=device))  # OLMo's norm has no weights
-    ones = torch.ones(width, device=weight.device)
+    ones = torch.ones(width, device=device)
     signs = ones.clone()
     signs[::2] = -1
     # The inputs are so large that the norm's epsilon does not matter.
     inputs = 100 * torch.stack([signs, -signs, ones, -ones])
-    of_signs, of_opposite_signs, of_ones, of_minus_ones = module.forward(inputs.to(weight.dtype)).float()
+    of_signs, of_opposite_signs, of_ones, of_minus_ones = norm(inputs)
 
     # Alternating signs have mean 0 and variance 1, so only the gains and the bias change them. The bias cancels.
     gains = (of_signs - of_opposite_signs) / 2 * signs
     # A norm that centres maps every constant vector to its bias.
-    is_centring = (of_ones - of_minus_ones).abs().max() < gains.abs().max() / 2
+    is_centring = bool((of_ones - of_minus_ones).abs().max() < gains.abs().max() / 2)
 
     def apply(x: Tensor) -> Tensor:
         if is_centring:

@@ -1,16 +1,13 @@
 """Defines `Engine`, the interface that the analyses are written against.
 
-A subclass supplies the forward pass of one batch. Batching, scoring, gradients and generation are built on that here.
+A subclass supplies the forward pass of one batch. Batching, scoring and gradients are built on that here.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
-from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,20 +16,28 @@ from torch import Tensor
 lazy from transformer_lens.model_bridge import TransformerBridge
 
 from perturbprop.engine.activations import Hooks, Run, chained, keeping, spans_keys
-from perturbprop.engine.architecture import input_device, layers_with, stop_tokens
+from perturbprop.engine.architecture import (
+    HALF_DTYPES,
+    dtype_name,
+    input_device,
+    layers_with,
+    node_counts,
+    placements,
+    stop_tokens,
+    stored_dtype,
+)
+from perturbprop.engine.arithmetic.buffers import exact_buffers
+from perturbprop.engine.arithmetic.widening import Widening
 from perturbprop.engine.batch import Batch, Row
-from perturbprop.engine.kv_cache import GrowingKVCache
 from perturbprop.engine.memory import FLOAT32_BYTES, in_batches
 from perturbprop.engine.planning import BatchSizeRule, plan_batches
 from perturbprop.engine.readout import Prediction, Readout
 from perturbprop.engine.scoring import Scoring, score_batch
+from perturbprop.engine.transfers import upload
 from perturbprop.errors import InputError
+from perturbprop.graph.sites import hook_names
 
 type Tokens = Int[Tensor, " pos"]
-type NextTokens = Int[Tensor, "batch 1"]
-
-# Checking for stop tokens makes a GPU wait, so generation does not check at every step.
-_STEPS_PER_STOP_CHECK = 4
 
 
 class NotFinite(InputError):
@@ -48,13 +53,6 @@ class BackwardPass(NamedTuple):
     gradients: dict[str, Float[Tensor, "score *activation"]]
 
 
-class _GenerationPlan(NamedTuple):
-    """How a prompt is continued. Prompts with equal plans can share a batch."""
-
-    steps: int
-    prompt_length: int | None  # set only if the prompt cannot be resumed, since it then cannot be padded either
-
-
 class Engine(ABC):
     """Runs one model for the length of one `Model.session`.
 
@@ -65,39 +63,71 @@ class Engine(ABC):
         bridge: The model.
         context: The most positions that the model can read.
         budget: How many bytes the activations may take.
+        is_native: Whether a half-precision or quantized model keeps its own arithmetic, in place of float32.
 
     Attributes:
-        user_hooks: Whether the user has hooks on the model. These may address any position, so they must be shown
-            the whole sequence.
+        dtype: The dtype of the activations.
+        needs_whole_sequences: Whether the user has hooks that may address any position, and so must be shown all.
         mixes_stages: Whether the rows of one batch can each join the pass at their own stage.
         prefix_names: The activations that make up the KV cache. A run must keep them for rows to resume it at a
-            position, or for `generate` to continue it.
+            position, or for generation to continue it.
         resume_names: The activations that a run must keep for rows to resume it at a stage as well.
         longest_resumed: The longest sequence that can be resumed. Longer ones are run in full, without padding.
     """
 
     name: str
     readout: Readout
-    user_hooks = False
+    needs_whole_sequences = False
     mixes_stages = False
     prefix_names: Sequence[str] = ()
     resume_names: Sequence[str] = ()
 
-    def __init__(self, bridge: TransformerBridge, context: int, budget: int) -> None:
+    def __init__(self, bridge: TransformerBridge, context: int, budget: int, is_native: bool = False) -> None:
         self.bridge = bridge
         self.context = context
         self.budget = budget
         self.longest_resumed = context
 
-        embedding = bridge.embed.original_component.weight
         self.n_layers = bridge.cfg.n_layers
         self.n_heads = bridge.cfg.n_heads
         self.d_model = bridge.cfg.d_model
-        self.d_vocab = len(embedding)
+        self.d_vocab = len(bridge.embed.original_component.weight)
         self.device = input_device(bridge)
-        self.dtype = embedding.dtype
-        self.precision = str(self.dtype).removeprefix("torch.")
         self.stop_tokens = stop_tokens(bridge)
+
+        self.is_native = is_native
+        self.dtype = stored_dtype(bridge) if is_native else torch.float32
+        self.precision = dtype_name(self.dtype)
+
+    # The model's own code
+
+    @cached_property
+    def widening(self) -> Widening | None:
+        """The mode in which the model's own code computes in float32, or None if it needs none."""
+        has_half_weights = any(dtype in HALF_DTYPES for _, dtype in placements(self.bridge))
+        if self.is_native or not has_half_weights:
+            return None
+        return Widening(exact_buffers(self.bridge))
+
+    def call[Value](self, function: Callable[..., Value], *args: object, **kwargs: object) -> Value:
+        """Calls the bridge, or a part of it, in this engine's arithmetic."""
+        if self.widening is None:
+            return function(*args, **kwargs)
+        return self.widening.run(partial(function, *args, **kwargs))
+
+    def plain_logits(self, tokens: Tokens) -> Float[Tensor, "pos vocab"]:
+        """Returns the bridge's own logits for one sequence, without any shortcut."""
+        logits = self.call(self.bridge, upload(tokens[None], self.device))
+        return logits[0].to(self.device, torch.float32)
+
+    def norm_of(self, component: torch.nn.Module) -> Callable[[Tensor], Tensor]:
+        """Returns the function of one of the bridge's norms, which calls no hook and keeps its input's dtype."""
+        module: Any = component.original_component
+
+        def norm(x: Tensor) -> Tensor:
+            return self.call(module.forward, x.to(self.dtype)).to(x.dtype)
+
+        return norm
 
     # What a subclass supplies
 
@@ -136,6 +166,10 @@ class Engine(ABC):
 
         The rows' patches act first and `hooks` after them. A hook sees every position that is run.
         """
+        return self.finite(self.forward_unchecked(batch, hooks))
+
+    def forward_unchecked(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch read width"]:
+        """Does as `forward`, but leaves the check for an overflow, which makes the host wait, to the caller."""
         hooks = chained(batch.patch_hooks(), hooks)
         for name in hooks:
             if not self.supports(name):
@@ -145,7 +179,7 @@ class Engine(ABC):
         for row in batch.rows:
             if row.stage is not None and any(patch.stage < row.stage for patch in row.patches):
                 raise ValueError(f"A row resumes after a site that it patches: its stage, {row.stage}, is too late.")
-        return self.finite(self._forward(batch, hooks))
+        return self._forward(batch, hooks)
 
     def finite(self, values: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch width"]:
         """Returns the values, or raises `NotFinite` if the model overflowed.
@@ -153,16 +187,16 @@ class Engine(ABC):
         Minus infinity passes in a vector that also has finite entries, since a user's hook may mask logits.
         """
         if not values.detach().amax(-1).isfinite().all():
-            remedy = "check its weights and hooks" if self.precision == "float32" else "load it with dtype='float32'"
+            remedy = "drop precision='native'" if self.dtype in HALF_DTYPES else "check its weights and hooks"
             raise NotFinite(f"The model's activations are not finite in {self.precision}: {remedy}.")
         return values
 
     # Memory and batches
 
-    def fitting(self, floats: int) -> int:
-        """Returns how many items of `floats` floats each fit in the memory budget, and at least 1."""
+    def fitting(self, floats: int, share: float = 1) -> int:
+        """Returns how many items of `floats` floats each fit in a share of the memory budget, and at least 1."""
         item_bytes = FLOAT32_BYTES * max(1, floats)
-        return max(1, self.budget // item_bytes)
+        return max(1, int(share * self.budget) // item_bytes)
 
     @property
     def batch_positions(self) -> int:
@@ -177,12 +211,25 @@ class Engine(ABC):
         for_memory = self.fitting(self.working_floats(length, start))
         return min(for_speed, for_memory)
 
+    @cached_property
+    def _widths(self) -> dict[str, int]:
+        """The width of each activation that is not as wide as the residual stream, by its hook name."""
+        counts = node_counts(self.bridge)
+        d_head = self.bridge.cfg.d_head
+        layers = range(self.n_layers)
+        widths = dict.fromkeys(hook_names(("q", "z"), layers), counts["head"] * d_head)
+        widths |= dict.fromkeys(hook_names(("k", "v", "keys", "values"), layers), counts["kv_head"] * d_head)
+        return widths | dict.fromkeys(hook_names(["post"], layers), counts["neuron"])
+
+    def floats_per_position(self, names: Iterable[str]) -> int:
+        """Returns how many floats the named activations hold at one position. None of them may be a pattern."""
+        return sum(self._widths.get(name, self.d_model) for name in set(names))
+
     def kept_floats(self, length: int, names: Sequence[str]) -> int:
         """Estimates how many floats a `Run` of this length holds if it keeps the named activations."""
-        n_patterns = len([name for name in names if spans_keys(name)])
-        n_vectors = len(names) - n_patterns
-        pattern_floats = n_patterns * self.n_heads * length
-        vector_floats = 2 * n_vectors * self.d_model
+        patterns = {name for name in names if spans_keys(name)}
+        pattern_floats = len(patterns) * self.n_heads * length
+        vector_floats = self.floats_per_position(set(names) - patterns)
         return length * (pattern_floats + vector_floats + self.readout.kept_floats)
 
     def _can_resume(self, row: Row) -> bool:
@@ -352,82 +399,17 @@ class Engine(ABC):
 
     # Generation
 
-    def generate(self, runs: Sequence[Run], steps: int) -> list[list[int]]:
-        """Continues each run by greedy decoding, and returns the new tokens.
-
-        Decoding ends early once every row of a batch has produced a stop token. Each continuation is then filled up to
-        its length with its last token.
-
-        Args:
-            runs: The prefill of each prompt, which must have kept the activations `prefix_names`.
-            steps: How many tokens to add. A prompt gets fewer if the context has no room for them.
-        """
-        indices_by_plan = defaultdict(list)
-        for index, run in enumerate(runs):
-            indices_by_plan[self._generation_plan(len(run.tokens), steps)].append(index)
-
-        def work(plan: _GenerationPlan, indices: Sequence[int]) -> dict[int, list[int]]:
-            continuations = self._generate_batch([runs[index] for index in indices], plan)
-            return dict(zip(indices, continuations, strict=True))
-
-        batches: list[dict[int, list[int]]] = []
-        for plan, indices in indices_by_plan.items():
-            batches.extend(in_batches(indices, len(indices), partial(work, plan)))
-        return _in_order(batches)
-
-    def _generation_plan(self, prompt_length: int, wanted_steps: int) -> _GenerationPlan:
-        # The last new token is never fed back in, so it needs no room in the context.
-        steps = min(wanted_steps, self.context - prompt_length + 1)
-        longest_input = prompt_length + steps - 1
-        if longest_input <= self.longest_resumed:
-            return _GenerationPlan(steps, prompt_length=None)
-        return _GenerationPlan(steps, prompt_length)
-
-    def _generate_batch(self, runs: Sequence[Run], plan: _GenerationPlan) -> list[list[int]]:
-        is_resumable = plan.prompt_length is None
-        decoder = self._decode_resumed(runs, plan.steps) if is_resumable else self._decode_unresumable(runs)
-        stop_ids = torch.tensor(sorted(self.stop_tokens), device=self.device)
-
-        columns = []
-        for tokens in islice(decoder, plan.steps):
-            columns.append(tokens)
-            if len(columns) % _STEPS_PER_STOP_CHECK == 0:
-                has_stopped = torch.isin(torch.cat(columns, 1), stop_ids).any(1)
-                if has_stopped.all():
-                    break
-        filler = columns[-1:] * (plan.steps - len(columns))
-        return torch.cat(columns + filler, 1).tolist()
-
-    def _greedy_tokens(self, output: Float[Tensor, "batch 1 width"]) -> NextTokens:
-        return self.readout.predict(output, argmax=True).argmax
-
-    def _decode_resumed(self, runs: Sequence[Run], steps: int) -> Iterator[NextTokens]:
-        """Yields the next token of each run, step after step, from a KV cache that starts as the runs' own."""
-        last_outputs = torch.stack([run.prediction.output[-1:] for run in runs])
-        tokens = self._greedy_tokens(last_outputs)
-        yield tokens
-
-        # Each row has one position after its prompt. The token there is a placeholder, which every step replaces.
-        rows = [Row(torch.cat([run.tokens, run.tokens[:1]]), run, start=len(run.tokens)) for run in runs]
-        template = Batch.of(rows, self.device)
-        assert template.kv_cache is not None
-        kv_cache = GrowingKVCache(template.kv_cache, steps)
-        for step in range(steps):
-            batch = replace(template, tokens=tokens, positions=template.positions + step, kv_cache=kv_cache)
-            tokens = self._greedy_tokens(self.forward(batch, {}))
-            yield tokens
-            kv_cache.advance()
-
-    def _decode_unresumable(self, runs: Sequence[Run]) -> Iterator[NextTokens]:
-        """Yields the next token of runs of one length, without end. Every step runs the whole sequence again."""
-        sequences = torch.stack([run.tokens for run in runs])
+    def decode_unresumable(self, rows: Sequence[Row]) -> Iterator[Int[Tensor, " batch"]]:
+        """Yields the next token of rows of one length, without end. Every step runs the whole sequence again."""
         while True:
-            last = np.array([sequences.shape[1] - 1])
-            rows = [Row(tokens, patches=run.patches, read=last) for tokens, run in zip(sequences, runs, strict=True)]
-            output = self.forward(Batch.of(rows, self.device), {})
-            new_tokens = self._greedy_tokens(output)
+            last = np.array([len(rows[0].tokens) - 1])
+            outputs = self.forward(Batch.of([row._replace(read=last) for row in rows], self.device), {})
+            new_tokens = self.readout.logits(outputs[:, 0].float()).argmax(-1)
             yield new_tokens
-            sequences = torch.cat([sequences, new_tokens.cpu()], 1)
+            rows = [
+                row._replace(tokens=torch.cat([row.tokens, token]))
+                for row, token in zip(rows, new_tokens.cpu()[:, None], strict=True)
+            ]
 
 
 def _completed_run(row: Row, activations: dict[str, Tensor], prediction: Prediction) -> Run:

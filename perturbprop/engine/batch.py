@@ -14,6 +14,7 @@ from torch import Tensor
 
 from perturbprop.engine.activations import Hooks, Run, chained
 from perturbprop.engine.kv_cache import KVCache, SharedPrefix
+from perturbprop.engine.transfers import upload
 from perturbprop.graph.sites import layer_of_stage
 
 
@@ -110,11 +111,17 @@ class Batch:
         prefixes = _shared_prefixes(rows)
         return cls(
             rows=rows,
-            tokens=torch.from_numpy(tokens).to(device),
-            positions=torch.from_numpy(positions).to(device),
+            tokens=upload(tokens, device),
+            positions=upload(positions, device),
             prefixes=prefixes,
             kv_cache=KVCache(prefixes, starts, device) if starts.any() else None,
         )
+
+    @classmethod
+    def of_one_step(cls, tokens: Int[Tensor, " batch"], positions: Int[Tensor, " batch"], kv_cache: KVCache) -> Batch:
+        """Returns the batch of one generation step. Its tokens are on the device, so its rows only hold a place."""
+        placeholder = Row(torch.zeros(1, dtype=torch.long))
+        return cls([placeholder] * len(tokens), tokens[:, None], positions[:, None], (), kv_cache)
 
     @cached_property
     def _read_columns(self) -> Int[Tensor, "batch read"] | None:
@@ -126,13 +133,13 @@ class Batch:
         padded = np.stack([columns.take(slots, mode="clip") for columns in wanted])
         if len(slots) == width and (padded == every_column).all():
             return None
-        return torch.from_numpy(padded)
+        return upload(padded, self.tokens.device)
 
     def at_read(self, values: Float[Tensor, "batch pos *width"]) -> Float[Tensor, "batch read *width"]:
         """Returns the values at the positions that each row reads."""
         if self._read_columns is None:
             return values
-        rows = torch.arange(len(values))[:, None]
+        rows = torch.arange(len(values), device=values.device)[:, None]
         return values[rows, self._read_columns]
 
     def base_activation(self, activation: str, layer: int, rows: slice) -> Float[Tensor, "rows pos *width"]:

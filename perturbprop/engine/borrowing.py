@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 lazy from transformer_lens.model_bridge import TransformerBridge
 
 _LOCKS: WeakKeyDictionary[torch.nn.Module, threading.RLock] = WeakKeyDictionary()
@@ -30,6 +32,24 @@ def then_undo[Value](work: Callable[[], Value], undo: Callable[[], None]) -> Val
             undo()
     finally:
         undo()
+
+
+class BorrowedMode(TorchFunctionMode):
+    """A mode that intercepts PyTorch's functions in this thread, and is left again wherever an interrupt falls."""
+
+    def run[Value](self, work: Callable[[], Value]) -> Value:
+        """Calls `work` in this mode. Inside another such call, it only calls it."""
+        if _get_current_function_mode() is self:
+            return work()
+        return then_undo(partial(self._enter_and_call, work), self._leave)
+
+    def _enter_and_call[Value](self, work: Callable[[], Value]) -> Value:
+        self.__enter__()
+        return work()
+
+    def _leave(self) -> None:
+        if _get_current_function_mode() is self:
+            self.__exit__(None, None, None)
 
 
 class AttachedHooks:

@@ -2,12 +2,15 @@
 
 import copy
 import os
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
+lazy from unittest import mock
 
 import torch
+lazy from safetensors import safe_open
 lazy from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
 lazy from transformer_lens.model_bridge import TransformerBridge
 lazy from transformer_lens.model_bridge.sources.tl_legacy import TL_LEGACY_MODEL_NAMES
@@ -16,8 +19,10 @@ lazy from transformer_lens.model_bridge.sources.transformers.source import (
     determine_architecture_from_hf_config,
 )
 lazy from transformer_lens.tools.model_registry.registry_io import resolve_model_alias
+lazy from transformer_lens.utilities import get_device
 lazy from transformers import AutoConfig, PretrainedConfig
 
+from perturbprop.engine.architecture import dtype_name
 from perturbprop.engine.model import (
     ENGINES,
     PRECISIONS,
@@ -28,9 +33,10 @@ from perturbprop.engine.model import (
     as_model,
     check_decoder,
 )
+from perturbprop.engine.sizing import loading_dtype
 from perturbprop.errors import InputError, check_choice
 
-Dtype = Literal["float32", "bfloat16", "float16"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 DTYPES = get_args(Dtype)
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 
@@ -44,6 +50,7 @@ def load_model(
     engine: EngineName | None = None,
     precision: Precision | None = None,
     memory_gb: float | None = None,
+    positionwise_hooks: bool | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
     """Loads a decoder-only language model.
@@ -52,13 +59,17 @@ def load_model(
         source: A Hub name, a folder or a `TransformerBridge`. Or a `Model`, whose copy keeps the settings that are not
             given.
         device: Such as `cpu` or `cuda:1`. By default TransformerLens chooses.
-        dtype: `float32`, the default, `bfloat16` or `float16`.
+        dtype: How the weights are stored: `float32`, `bfloat16` or `float16`. `auto`, the default, takes float32 where
+            that fits with room to spare, and otherwise the checkpoint's own dtype. Both give the same results.
         revision: A Hub branch, tag or commit.
         engine: `auto`, the default, takes the fast `fused` engine wherever it is known to be right, and otherwise
             `hooks`.
-        precision: `auto`, the default, lets sweeps use bfloat16 for what a patch changes, where that is faster.
-            `float32` turns that off, and `bfloat16` forces it.
+        precision: `auto`, the default, computes in float32 however the weights are stored, and lets sweeps use bfloat16
+            for what a patch changes, where that is faster. `float32` turns the latter off, and `bfloat16` forces it.
+            `native` computes in the weights' own dtype, and has sweeps measure the noise that this brings.
         memory_gb: The budget for activations, which sets the batch sizes.
+        positionwise_hooks: True vouches that your hooks act on each position alone, and alike at all of them, so that
+            they may be shown a part of a sequence. False has them shown whole sequences. By default a probe decides.
         trust_remote_code: Whether the model's own code may run.
 
     Returns:
@@ -83,6 +94,7 @@ def load_model(
         engine=engine or model.engine,
         precision=precision or model.precision,
         memory_gb=model.memory_gb if memory_gb is None else memory_gb,
+        positionwise_hooks=model.positionwise_hooks if positionwise_hooks is None else positionwise_hooks,
     )
     if engine == "fused":
         with model.session():
@@ -124,8 +136,8 @@ def _boot(
     revision: str | None,
     trust_remote_code: bool,
 ) -> TransformerBridge:
-    dtype_name = str(dtype or "float32").removeprefix("torch.")
-    check_choice("dtype", dtype_name, DTYPES)
+    asked = dtype_name(dtype or "auto")
+    check_choice("dtype", asked, DTYPES)
     if device is not None:
         try:
             torch.empty(0, device=device)
@@ -139,17 +151,30 @@ def _boot(
     try:
         if config is not None:
             _check_torchvision(config, name)
-        return TransformerBridge.boot_transformers(
-            full_name,
-            device=device,
-            dtype=getattr(torch, dtype_name),
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-        )
+        target = torch.device(get_device() if device is None else device)
+        asked_dtype = None if asked == "auto" else getattr(torch, asked)
+        stored = loading_dtype(name, config, asked_dtype, target, trust_remote_code)
+        with _reading_one_weight_at_a_time():
+            return TransformerBridge.boot_transformers(
+                full_name, device=device, dtype=stored, revision=revision, trust_remote_code=trust_remote_code
+            )
     except InputError:
         raise
     except (OSError, ValueError) as error:
         raise _explained(name, error) from error
+
+
+def _reading_one_weight_at_a_time() -> AbstractContextManager[object]:
+    """Returns a context in which Hugging Face reads a checkpoint's files, and does not map them into memory.
+
+    A mapped file stays in memory beside the weights that are made from it, until all are loaded. Hugging Face has no
+    option for this, but reads in the same way on Windows.
+    """
+
+    def open_for_reading(*args: Any, **kwargs: Any) -> Any:
+        return safe_open(*args, **kwargs | {"backend": "pread"})
+
+    return mock.patch("transformers.modeling_utils.safe_open", open_for_reading)
 
 
 def _check_torchvision(config: PretrainedConfig, name: str) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from pathlib import Path
 
 import psutil
 import torch
@@ -14,8 +15,10 @@ MIB = 2**20
 GIB = 2**30
 FLOAT32_BYTES = 4
 
-# On the CPU, a larger budget than this makes nothing faster.
-_LARGEST_CPU_BUDGET = 3 * GIB // 2
+# On the CPU, a larger budget than this makes nothing faster, apart from long generations of a large model.
+_USUAL_CPU_BUDGET = 3 * GIB // 2
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 # How much freed memory the process may hold on to for reuse.
 _RETAINED_BYTES = GIB
 # The numbers of two parameters of `mallopt`, from glibc's malloc.h.
@@ -25,14 +28,42 @@ _M_MMAP_THRESHOLD = -3
 _OUT_OF_MEMORY_PHRASES = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
 
 
-def default_budget(device: torch.device) -> int:
-    """Returns how many bytes the activations may take: half of what is free, and on the CPU at most 1.5 GiB."""
-    if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        # The driver counts as used the blocks that PyTorch has freed and keeps for its next tensors.
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (free + cached) // 2
-    return min(psutil.virtual_memory().available // 2, _LARGEST_CPU_BUDGET)
+def free_bytes(device: torch.device) -> int:
+    """Returns how much more memory this process can have on a device."""
+    if device.type in ("cpu", "mps"):  # Apple's GPUs share the host's memory
+        available = psutil.virtual_memory().available
+        return min([available, *(max(0, limit - _resident_bytes()) for limit in _cgroup_limits())])
+    backend = torch.get_device_module(device)
+    free, _ = backend.mem_get_info(device)
+    # The driver counts as used the blocks that PyTorch has freed and keeps for its next tensors.
+    return free + backend.memory_reserved(device) - backend.memory_allocated(device)
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Yields the limits that a container or a SLURM job sets on Linux. The machine's free memory does not show them."""
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
+        _, controllers, own_group = line.split(":", 2)
+        # Version 1 of cgroups has a tree for each controller, and version 2 has one tree without a name.
+        file_name = "memory.limit_in_bytes" if controllers else "memory.max"
+        relative = Path(own_group.lstrip("/"))
+        for group in (relative, *relative.parents):
+            file = _CGROUP_ROOT / controllers / group / file_name
+            if file.is_file() and (limit := file.read_text().strip()) != "max":
+                yield int(limit)
+
+
+def default_budget(device: torch.device, float32_weight_bytes: int) -> int:
+    """Returns how many bytes the activations may take: half of what is free, and on the CPU no more than is useful.
+
+    A larger model needs a larger KV cache for the same batch, so the limit on the CPU grows with the weights. Only
+    float32 weights count, since half-precision ones show that memory is short.
+    """
+    half_of_free = free_bytes(device) // 2
+    if device.type not in ("cpu", "mps"):
+        return half_of_free
+    return min(half_of_free, max(_USUAL_CPU_BUDGET, float32_weight_bytes // 2))
 
 
 class Heap:
@@ -77,6 +108,10 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return any(phrase in str(error) for phrase in _OUT_OF_MEMORY_PHRASES)
 
 
+def out_of_memory_on_one_passage() -> InputError:
+    return InputError("Out of memory on a single passage: lower max_tokens, or use a smaller model or dtype.")
+
+
 def in_batches[Item, Result](
     items: Sequence[Item], size: int, work: Callable[[Sequence[Item]], Result]
 ) -> Iterator[Result]:
@@ -93,9 +128,7 @@ def in_batches[Item, Result](
             if not is_out_of_memory(error):
                 raise
             if len(batch) == 1:
-                raise InputError(
-                    "Out of memory on a single passage: lower max_tokens, or use a smaller model or dtype."
-                ) from error
+                raise out_of_memory_on_one_passage() from error
             size = len(batch) // 2
         else:
             start += len(batch)

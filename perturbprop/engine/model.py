@@ -3,21 +3,35 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
 lazy from transformers import PretrainedConfig
 lazy from transformers.models.auto import modeling_auto
 
-from perturbprop.engine.architecture import all_modules, all_weights, has_user_hooks, hf_config, input_device
+from perturbprop.engine.architecture import (
+    HALF_DTYPES,
+    all_modules,
+    all_weights,
+    dtype_name,
+    has_user_hooks,
+    hf_config,
+    input_device,
+    is_quantized,
+    stored_dtype,
+)
+from perturbprop.engine.arithmetic.settings import full_float32
 from perturbprop.engine.base import Engine
 from perturbprop.engine.borrowing import lock_of
 from perturbprop.engine.fused.engine import FusedEngine
 from perturbprop.engine.hooks.engine import HooksEngine, Shortcuts
-from perturbprop.engine.kernels import limit_kernel_caches
-from perturbprop.engine.memory import default_budget, process_heap
+from perturbprop.engine.hooks.positionwise import hooks_are_positionwise
+from perturbprop.engine.kernels.onednn import limit_kernel_caches
+from perturbprop.engine.memory import GIB, default_budget, process_heap
 from perturbprop.engine.probe import Probe
+from perturbprop.engine.kernels.products import product
+from perturbprop.engine.transfers import upload
 from perturbprop.errors import InputError, check_choice
 from perturbprop.inputs.pairs.pair import Pair
 from perturbprop.inputs.pairs.pairs import Pairs
@@ -28,9 +42,12 @@ if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
 
 EngineName = Literal["auto", "hooks", "fused"]
-Precision = Literal["auto", "float32", "bfloat16"]
+Precision = Literal["auto", "float32", "bfloat16", "native"]
 ENGINES = get_args(EngineName)
 PRECISIONS = get_args(Precision)
+
+# Weights are hashed in pieces of this many entries, so that no float32 copy of a whole one exists.
+_HASHED_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,8 +58,9 @@ class Model:
         bridge: The `TransformerBridge` that holds the weights and the tokenizer.
         name: What results call the model.
         engine: Which engine runs it, as in `load_model`.
-        precision: Whether sweeps may use bfloat16, as in `load_model`.
+        precision: Which arithmetic it runs in, as in `load_model`.
         memory_gb: The budget for activations, or None for a share of what is free.
+        positionwise_hooks: Whether the user's hooks act on each position alone, or None to find that out.
     """
 
     bridge: "TransformerBridge"
@@ -50,12 +68,15 @@ class Model:
     engine: EngineName = "auto"
     precision: Precision = "auto"
     memory_gb: float | None = None
+    positionwise_hooks: bool | None = None
 
     def __post_init__(self) -> None:
         check_choice("engine", self.engine, ENGINES)
         check_choice("precision", self.precision, PRECISIONS)
         if self.memory_gb is not None and not self.memory_gb > 0:
             raise InputError(f"memory_gb must be a positive number of gigabytes, not {self.memory_gb!r}.")
+        if not isinstance(self.positionwise_hooks, bool | None):
+            raise InputError(f"positionwise_hooks must be True or False, not {self.positionwise_hooks!r}.")
         if (config := hf_config(self.bridge)) is not None:
             check_decoder(config, self.name)
 
@@ -69,8 +90,15 @@ class Model:
 
     @property
     def dtype(self) -> str:
-        """The name of the weights' dtype, such as `float32`."""
-        return str(self.bridge.embed.original_component.weight.dtype).removeprefix("torch.")
+        """The name of the dtype that the weights are stored in, such as `float32`."""
+        return dtype_name(stored_dtype(self.bridge))
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it computes in a lower precision of its own, and not in float32. A quantized model always does."""
+        if self.precision == "native" and stored_dtype(self.bridge) in HALF_DTYPES:
+            return True
+        return is_quantized(self.bridge)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -78,6 +106,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.n_layers} layers of {self.n_heads} heads, engine {self.engine}>"
+
+    def with_precision(self, precision: Precision | None) -> Model:
+        """Returns this model under another precision, or as it is for None."""
+        return self if precision is None else replace(self, precision=precision)
 
     def check(self, pairs: Any, single: bool = False) -> None:
         """Refuses anything but pairs that this model can read, or with `single` anything but one such pair."""
@@ -102,24 +134,36 @@ class Model:
             raise InputError(f"A pair has {longest} tokens and {self.name} reads {context}: lower max_tokens.")
 
     def weight_hash(self) -> str:
-        """Returns a digest of every weight, which names a checkpoint wherever it came from."""
+        """Returns a digest of every weight, which names a checkpoint wherever it came from.
+
+        It is of the weights as the arithmetic sees them, and so the same in float32 and in the checkpoint's own dtype.
+        """
+        widens = not self.is_native
         digest = hashlib.sha256()
         for weight in all_weights(self.bridge):
-            digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            for piece in weight.flatten().split(_HASHED_AT_ONCE):
+                piece = piece.cpu()
+                if widens and piece.dtype in HALF_DTYPES:
+                    piece = piece.float()
+                digest.update(piece.contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
 
-    def weight_sketch(self) -> tuple[float, ...]:
-        """Returns a random projection of each weight, which shows an edit twenty times as fast as the hash does."""
-        weights = [weight for weight in self.bridge.original_model.parameters() if weight.ndim]
-        longest_side = max(max(len(weight), weight.numel() // len(weight)) for weight in weights)
-        random_vector = torch.randn(longest_side, generator=torch.Generator().manual_seed(0))
+    def weight_sketch(self) -> int:
+        """Returns a hash of a random projection of every row of the weights, which shows an edit quickly.
+
+        The projections are in float32 and are not summed, so that neither rounding nor other rows hide a small edit.
+        """
+        matrices = [torch.atleast_2d(weight).flatten(1) for weight in self.bridge.original_model.parameters()]
+        widest = max(matrix.shape[1] for matrix in matrices)
+        random_vector = torch.randn(1, widest, generator=torch.Generator().manual_seed(0))
+        device = input_device(self.bridge)
         projections = []
-        for weight in all_weights(self.bridge):
-            matrix = torch.atleast_2d(weight).flatten(1)
-            n_rows, n_columns = matrix.shape
-            vector = random_vector.to(matrix)
-            projections.append(float(vector[:n_rows] @ (matrix @ vector[:n_columns])))
-        return tuple(projections)
+        with full_float32(device):
+            for weight in all_weights(self.bridge):
+                matrix = torch.atleast_2d(weight).flatten(1)
+                vector = upload(random_vector[:, : matrix.shape[1]], matrix.device)
+                projections.append(product(vector, matrix)[0].to(device))
+        return hash(torch.cat(projections).cpu().numpy().tobytes())
 
     def describe(self, engine: Engine) -> dict[str, Any]:
         """Returns what a result records about how it was computed."""
@@ -144,7 +188,7 @@ class Model:
             try:
                 try:
                     _set_training(training, False)
-                    with torch.inference_mode(False), torch.no_grad():
+                    with torch.inference_mode(False), torch.no_grad(), full_float32(input_device(self.bridge)):
                         yield self._engine()
                 finally:
                     _set_training(training, True)
@@ -156,22 +200,31 @@ class Model:
         """Returns the fastest engine that is allowed, and that is known to give the bridge's own logits."""
         context = Tokenization.of(self).context
         budget = self._budget_bytes()
+        is_native = self.is_native
+        probe = Probe(self.bridge, context, budget, is_native)
         if has_user_hooks(self.bridge):
             self._refuse_if_fused_is_required("it has hooks attached")
-            return HooksEngine(self.bridge, context, budget, Shortcuts(), user_hooks=True)
-
-        probe = Probe(self.bridge, context, budget)
-        if self.engine != "hooks":
+            plain = HooksEngine(self.bridge, context, budget, is_native, Shortcuts(), needs_whole_sequences=True)
+            are_positionwise = self.positionwise_hooks
+            if are_positionwise is None:
+                are_positionwise = hooks_are_positionwise(plain)
+            if not are_positionwise:
+                return plain
+        elif is_native:
+            self._refuse_if_fused_is_required("it keeps its own half-precision or quantized arithmetic")
+        elif self.engine != "hooks":
             obstacle = probe.fused_obstacle
             if obstacle is None:
                 return FusedEngine(self.bridge, context, budget)
             self._refuse_if_fused_is_required(obstacle)
-        return HooksEngine(self.bridge, context, budget, probe.shortcuts, user_hooks=False)
+        return HooksEngine(self.bridge, context, budget, is_native, probe.shortcuts)
 
     def _budget_bytes(self) -> int:
         if self.memory_gb is None:
-            return default_budget(input_device(self.bridge))
-        return int(self.memory_gb * 2**30)
+            weights = self.bridge.original_model.parameters()
+            float32_bytes = sum(weight.nbytes for weight in weights if weight.dtype == torch.float32)
+            return default_budget(input_device(self.bridge), float32_bytes)
+        return int(self.memory_gb * GIB)
 
     def _refuse_if_fused_is_required(self, obstacle: str) -> None:
         if self.engine == "fused":

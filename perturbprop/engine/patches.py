@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from perturbprop.engine.activations import Hooks
 from perturbprop.engine.batch import Batch
+from perturbprop.engine.transfers import upload_together
 from perturbprop.graph.sites import Node, Site
 
 # Patches, each after the index of its row in the batch.
@@ -43,15 +44,37 @@ class Patch(NamedTuple):
 
     @staticmethod
     def hooks(placed: PlacedPatches, batch: Batch) -> Hooks:
-        # All patches from one source become one indexed copy, so that the number of operations does not grow with the
-        # number of rows.
+        # All patches from one source become one indexed copy, and all the copies' indices are sent to the device
+        # together, so that the number of operations does not grow with the number of rows.
         by_hook_and_source = defaultdict(list)
         for row, patch in placed:
             by_hook_and_source[patch.node.hook, id(patch.source)].append((row, patch))
+        groups = list(by_hook_and_source.values())
+        indices = [index for same_source in groups for index in _indices(same_source, batch)]
+        uploaded = batched(upload_together(indices, batch.tokens.device), len(_Indices._fields), strict=True)
+
         by_hook = defaultdict(list)
-        for (name, _), same_source in by_hook_and_source.items():
-            by_hook[name].append(same_source)
-        return {name: partial(_apply_patches, by_source, batch) for name, by_source in by_hook.items()}
+        for same_source, own_indices in zip(groups, uploaded, strict=True):
+            _, patch = same_source[0]
+            by_hook[patch.node.hook].append(_Copy(patch.node.site, patch.source, _Indices(*own_indices)))
+        return {name: partial(_apply_patches, copies) for name, copies in by_hook.items()}
+
+
+class _Indices[Array](NamedTuple):
+    """Each of these has one entry for every position of some patches."""
+
+    rows: Array
+    columns: Array
+    source_positions: Array
+    heads_or_neurons: Array
+
+
+class _Copy(NamedTuple):
+    """The patches of a batch that share a site and a source."""
+
+    site: Site
+    source: Tensor
+    indices: _Indices[Tensor]
 
 
 def by_position(site: Site, values: Tensor) -> Tensor:
@@ -59,34 +82,27 @@ def by_position(site: Site, values: Tensor) -> Tensor:
     return values.transpose(-3, -2) if site.spans_keys else values
 
 
-def _apply_patches(by_source: Sequence[PlacedPatches], batch: Batch, activation: Tensor) -> Tensor:
-    """Returns a patched copy of a batch's activation."""
-    patched = activation.clone()
-    for same_source in by_source:
-        _copy_from_source(same_source, batch, patched)
-    return patched
-
-
-def _copy_from_source(placed: PlacedPatches, batch: Batch, activation: Tensor) -> None:
-    """Writes patches that share a site and a source into the activation, in place."""
+def _indices(placed: PlacedPatches, batch: Batch) -> _Indices[np.ndarray]:
     rows, patches = zip(*placed, strict=True)
-    site = patches[0].node.site
-    source = by_position(site, patches[0].source)
-
-    # Each of these arrays has one entry for every position of every patch.
     counts = [len(patch.positions) for patch in patches]
     starts = np.repeat([batch.rows[row].start for row in rows], counts)
-    columns = np.concatenate([patch.positions for patch in patches]) - starts
-    target_index = [np.repeat(rows, counts), columns]
-    source_index = [np.concatenate([patch.source_positions for patch in patches])]
-    if site.divided_into is not None:
-        heads_or_neurons = np.repeat([patch.node.number for patch in patches], counts)
-        target_index.append(heads_or_neurons)
-        source_index.append(heads_or_neurons)
+    return _Indices(
+        rows=np.repeat(rows, counts),
+        columns=np.concatenate([patch.positions for patch in patches]) - starts,
+        source_positions=np.concatenate([patch.source_positions for patch in patches]),
+        heads_or_neurons=np.repeat([patch.node.number or 0 for patch in patches], counts),
+    )
 
-    values = source[tuple(map(torch.from_numpy, source_index))]
-    target = by_position(site, activation)
-    if site.spans_keys:
-        # The batch may be padded to more keys than the source has, and no real position attends to those.
-        target = target[..., : values.shape[-1]]
-    target[tuple(map(torch.from_numpy, target_index))] = values.to(activation.dtype)
+
+def _apply_patches(copies: Sequence[_Copy], activation: Tensor) -> Tensor:
+    """Returns a patched copy of a batch's activation."""
+    patched = activation.clone()
+    for site, source, indices in copies:
+        part = (indices.heads_or_neurons,) if site.divided_into else ()
+        values = by_position(site, source)[indices.source_positions, *part]
+        target = by_position(site, patched)
+        if site.spans_keys:
+            # The batch may be padded to more keys than the source has, and no real position attends to those.
+            target = target[..., : values.shape[-1]]
+        target[indices.rows, indices.columns, *part] = values.to(patched.dtype)
+    return patched

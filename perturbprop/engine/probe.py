@@ -1,6 +1,6 @@
 """Checks on a few tokens that a faster way to run a model gives the bridge's own logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 lazy from transformer_lens.model_bridge import TransformerBridge
 
-from perturbprop.engine.architecture import all_modules, hf_config, is_spread, placements
+from perturbprop.engine.architecture import all_modules, hf_config, hooks_precede_unembedding, placements, user_hooks
 from perturbprop.engine.base import Engine, NotFinite
 from perturbprop.engine.batch import Batch, Row
 from perturbprop.engine.fused.engine import FusedEngine
@@ -21,7 +21,7 @@ from perturbprop.graph.sites import stage_at_input
 # The error that is allowed, as a share of the largest logit. Rounding grows with the logits, which reach 1,000 in
 # Pythia.
 _FLOAT32_TOLERANCE = 2e-4
-_HALF_PRECISION_TOLERANCE = 5e-2
+_NATIVE_TOLERANCE = 5e-2
 
 
 class Verdicts:
@@ -35,20 +35,25 @@ class Verdicts:
 
     def __init__(self, structure: int) -> None:
         self.structure = structure
-        self.settled: dict[str, Any] = {}
-        self.errors: dict[str, list[str]] = {}
+        self.settled: dict[Hashable, Any] = {}
+        self.errors: dict[Hashable, list[str]] = {}
 
 
 _VERDICTS: WeakKeyDictionary[TransformerBridge, Verdicts] = WeakKeyDictionary()
 
 
 class Probe:
-    """Examines a model that has none of the user's hooks: once, and again whenever its structure changes."""
+    """Examines a model: once, and again whenever its structure changes.
 
-    def __init__(self, bridge: TransformerBridge, context: int, budget: int) -> None:
+    Any hooks of the user's must act on each position alone. Which shortcuts they allow then depends only on where
+    they are attached.
+    """
+
+    def __init__(self, bridge: TransformerBridge, context: int, budget: int, is_native: bool) -> None:
         self.bridge = bridge
         self.context = context
         self.budget = budget
+        self.is_native = is_native
         self.errors: list[Exception] = []  # those met while finding the current verdict
         structure = _structure_of(bridge)
         if bridge not in _VERDICTS or _VERDICTS[bridge].structure != structure:
@@ -62,9 +67,10 @@ class Probe:
     @property
     def shortcuts(self) -> Shortcuts:
         """The work that the hooks engine may skip."""
-        return self._verdict("hooks", self._find_shortcuts)
+        hooked_places = frozenset((hook.module, hook.when) for hook in user_hooks(self.bridge))
+        return self._verdict(("hooks", self.is_native, hooked_places), self._find_shortcuts)
 
-    def _verdict[Verdict](self, name: str, find: Callable[[], Verdict]) -> Verdict:
+    def _verdict[Verdict](self, name: Hashable, find: Callable[[], Verdict]) -> Verdict:
         """Returns a settled verdict, or finds it. One that rests on an error is settled when that error recurs.
 
         A model that is run in a way that it does not support fails alike every time, and a passing fault does not.
@@ -94,11 +100,10 @@ class Probe:
 
     def _find_shortcuts(self) -> Shortcuts:
         def work(shortcuts: Shortcuts) -> bool:
-            return self._agrees(partial(HooksEngine, shortcuts=shortcuts))
+            return self._agrees(partial(HooksEngine, is_native=self.is_native, shortcuts=shortcuts))
 
-        if is_spread(self.bridge):
-            return Shortcuts()
-        found = Shortcuts(stops_at_unembedding=work(Shortcuts(stops_at_unembedding=True)))
+        may_stop = hooks_precede_unembedding(self.bridge) and work(Shortcuts(stops_at_unembedding=True))
+        found = Shortcuts(stops_at_unembedding=may_stop)
         if hf_config(self.bridge) is None:  # TransformerLens's native models take no Hugging Face KV cache
             return found
         for blocks_return_tuples in (False, True):
@@ -125,7 +130,7 @@ class Probe:
         tokens = torch.linspace(1, min(engine.d_vocab - 1, 5000), min(engine.context - 4, 12)).long()
         shorter_tokens = tokens.flip(0)[:-3]
         runs = engine.run([tokens, shorter_tokens], engine.resume_names)
-        whole_logits = [self.bridge(run.tokens[None].to(engine.device))[0].float() for run in runs]
+        whole_logits = [engine.plain_logits(run.tokens) for run in runs]
         ours = [run.prediction.logits() for run in runs]
         theirs = list(whole_logits)
 
@@ -139,7 +144,7 @@ class Probe:
                     theirs.append(logits[row.start :])
 
         expected = engine.finite(torch.cat(theirs))
-        tolerance = _FLOAT32_TOLERANCE if engine.dtype == torch.float32 else _HALF_PRECISION_TOLERANCE
+        tolerance = _NATIVE_TOLERANCE if engine.is_native else _FLOAT32_TOLERANCE
         return bool((torch.cat(ours) - expected).abs().max() <= tolerance * expected.abs().max())
 
 

@@ -10,11 +10,15 @@ from functools import cached_property
 from types import EllipsisType
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from perturbprop.engine.transfers import as_index, constant
+
 type Output = Float[Tensor, "*batch pos width"]
+type HostPositions = Int[Tensor | np.ndarray, " chosen"]
 
 
 class Summary(NamedTuple):
@@ -129,18 +133,19 @@ class Prediction:
     def summary(self) -> Summary:
         return self._summarize()
 
-    def at(self, positions: Int[Tensor, " chosen"] | slice, row: int | slice | EllipsisType = ...) -> Prediction:
+    def at(self, positions: HostPositions | slice, row: int | slice | EllipsisType = ...) -> Prediction:
         """Returns the predictions at some positions, of some rows of the batch or by default of all."""
+        index = positions if isinstance(positions, slice) else as_index(positions, self.output.device)
 
         def summarize() -> Summary:
             logsumexp, argmax, gradient = self.summary
             return Summary(
-                logsumexp=logsumexp[row, positions],
-                argmax=None if argmax is None else argmax[row, positions],
-                gradient=None if gradient is None else gradient[row, positions, :],
+                logsumexp=logsumexp[row, index],
+                argmax=None if argmax is None else argmax[row, index],
+                gradient=None if gradient is None else gradient[row, index, :],
             )
 
-        return Prediction(self.readout, self.output[row, positions, :], summarize)
+        return Prediction(self.readout, self.output[row, index, :], summarize)
 
     def after(self, earlier: Prediction) -> Prediction:
         """Returns these predictions with those of `earlier` positions in front. In a batch, every row gets the same."""
@@ -182,7 +187,7 @@ class Prediction:
 
     def logit(self, tokens: Int[Tensor, "*#batch pos"]) -> Float[Tensor, "*batch pos"]:
         """Returns the logit of one token at each position."""
-        return self.readout.pick(self.output, tokens.to(self.output.device))
+        return self.readout.pick(self.output, constant(tokens, self.output.device))
 
     def surprisal(self, tokens: Int[Tensor, "*#batch pos"]) -> Float[Tensor, "*batch pos"]:
         """Returns -ln p of one token at each position."""

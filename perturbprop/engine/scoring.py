@@ -47,7 +47,7 @@ class Scoring:
         earlier_positions = self.read[:-n_computed]
         if len(earlier_positions) == 0:
             return self.score(computed)
-        earlier = self.known.at(torch.from_numpy(earlier_positions))
+        earlier = self.known.at(earlier_positions)
         return self.score(computed.after(earlier))
 
 

@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from perturbprop.engine.kernels import LOG2_E, Bias, Linear, exp_below_max_
+from perturbprop.engine.kernels.elementwise import LOG2_E, exp_below_max_
+from perturbprop.engine.kernels.linear import Linear
+from perturbprop.engine.kernels.onednn import Bias
 from perturbprop.engine.readout import Output, Prediction, Readout, Summary
 
 type Logits = Float[Tensor, "*shape"]
@@ -15,12 +17,13 @@ class Unembedding(Readout):
     """The readout of an engine whose output is the last residual stream, after the final norm.
 
     Attributes:
+        weight: The model's own unembedding, in the dtype that it is stored in.
         chunk_size: How many tokens' logits exist at a time. On the CPU, that many fit in the processor's cache.
         chunks: The unembedding of each chunk of the vocabulary.
     """
 
     def __init__(self, weight: Float[Tensor, "vocab d_model"], bias: Bias) -> None:
-        self.weight = weight.float()
+        self.weight = weight
         self.bias = bias.float() if bias is not None and bias.any() else None
         self.chunk_size = 2048 if weight.device.type == "cpu" else 16384
         self.kept_floats = 2 * weight.shape[1]
@@ -118,7 +121,7 @@ class CappedUnembedding(Unembedding):
         Capped logits are not affine in the output, so their mean under the reference takes a pass of its own.
         """
         probabilities, entropy = reference.distribution
-        mean_logit = torch.zeros(())
+        mean_logit = entropy.new_zeros(())
         chunk_logsumexps = []
         for chunk, chunk_probabilities in zip(self.chunks, probabilities.split(self.chunk_size, -1), strict=True):
             logits = self.soft_cap(chunk(other.output))

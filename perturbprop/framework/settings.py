@@ -186,14 +186,14 @@ class StudySettings(Options):
     device: str | None = None
     """`cpu`, `cuda`, `cuda:1` or `mps`. By default TransformerLens chooses."""
 
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The type that the weights are loaded in."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """How the weights are stored. `auto` takes float32 where there is room to spare, and otherwise the checkpoint's."""
 
     engine: Literal["auto", "hooks", "fused"] = "auto"
     """Which implementation runs the model. `auto` takes the fused one wherever a probe confirms it."""
 
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """With `float32`, long sweeps take no path of reduced precision."""
+    precision: Literal["auto", "float32", "bfloat16", "native"] = "auto"
+    """With `float32`, long sweeps take no path of reduced precision. `native` computes in the weights' own dtype."""
 
     memory_gb: Annotated[Annotated[float, Field(gt=0)] | None, Flag(metavar="GB")] = None
     """The memory for activations, which sets the batch sizes."""

@@ -14,6 +14,7 @@ from perturbprop.analyses.heads.copying import TOP_K, OVCircuits, why_undefined
 from perturbprop.analyses.heads.result import HeadScores, check_same_model
 from perturbprop.engine.architecture import layers_with
 from perturbprop.engine.model import Model, ModelLike, as_model
+from perturbprop.engine.transfers import constant
 from perturbprop.errors import InputError, check_index
 from perturbprop.inputs.pairs.pair import Pair, Side
 from perturbprop.maths.metrics import span_entropy
@@ -109,9 +110,8 @@ class Inspector:
             return pd.DataFrame(columns=columns)
         sources = self._most_attended(pair, layer, head)
         vocabulary = pair.vocabulary
-        circuits = OVCircuits(self.model.bridge, self.protocol)
-        with torch.no_grad():
-            logits = circuits.logits(layer, head, torch.tensor(list(sources), dtype=torch.long))
+        with self.model.session() as engine:
+            logits = OVCircuits(engine, self.protocol).logits(layer, head, constant(list(sources), engine.device))
         promoted = logits[:, : vocabulary.size].topk(TOP_K).indices.tolist()
         rows = [
             (side.label, position, vocabulary.label([token]), vocabulary.labels(top_tokens))

@@ -15,7 +15,6 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources.transformers import source
 
 import perturbprop as pp
-from perturbprop.engine.architecture import linear_part
 from tests import oracle
 from tests.models import DEVICE, boot, save_tiny, tiny, tiny_hf, tokenizer
 
@@ -103,35 +102,29 @@ def test_offloaded_weights_give_the_numbers_of_resident_ones(texts, tmp_path):
         ]
 
     np.testing.assert_allclose(numbers(offloaded), numbers(pp.load_model(folder)), atol=1e-4)
+    with pp.load_model(offloaded).session() as engine:
+        assert engine.shortcuts.resumes and engine.shortcuts.stops_at_unembedding
     assert pp.load_model(offloaded).weight_hash() == pp.load_model(folder).weight_hash()
 
 
-def test_a_norm_without_weights_is_probed_on_the_models_device():
-    norm, seen = boot(tiny_hf("olmo")).blocks[0].ln1, []
-    norm.original_component.forward = lambda x: seen.append(x.device.type) or 1 / 0
-    with pytest.raises(ZeroDivisionError):
-        linear_part(norm, 32, torch.device("meta"))
-    assert seen == ["meta"]
-
-
-@pytest.mark.parametrize("engine", ["fused", "hooks"])
-def test_every_analysis_stops_when_the_model_overflows(texts, engine):
+def test_every_analysis_stops_when_the_model_overflows(texts):
     hf = tiny_hf("llama").half()
     hf.model.layers[1].mlp.down_proj.weight.data *= 30_000
-    model = pp.load_model(boot(hf), engine="auto" if engine == "fused" else engine)
+    model = pp.load_model(boot(hf), precision="native")
     pairs = pp.perturb(model, texts[:1], "token", max_tokens=14)
     for analysis, given in [
         *((call, pairs) for call in (pp.compare, pp.patch, pp.head_scores)),
         *((call, pairs[0]) for call in (pp.cache, pp.propagation)),
         (pp.hotflip, texts[0][:50]),
     ]:
-        with pytest.raises(pp.InputError, match="not finite in float16: load it with dtype='float32'"):
+        with pytest.raises(pp.InputError, match="not finite in float16: drop precision='native'"):
             analysis(model, given)
+        analysis(pp.load_model(model, precision="auto"), given)
 
 
 @pytest.mark.hub
-def test_pythia_in_float16_is_refused(texts):
-    model = pp.load_model("EleutherAI/pythia-70m", dtype="float16")
+def test_pythia_in_native_float16_is_refused(texts):
+    model = pp.load_model("EleutherAI/pythia-70m", dtype="float16", precision="native")
     with pytest.raises(pp.InputError, match="not finite in float16"):
         pp.compare(model, pp.perturb(model, texts[:8], "typo"), generate=0)
 

@@ -7,9 +7,10 @@ import torch
 from transformers import AutoConfig
 
 import perturbprop as pp
-from perturbprop.engine import kernels, patches
+from perturbprop.engine import patches
 from perturbprop.engine.fused.engine import FusedEngine
 from perturbprop.engine.hooks.engine import HooksEngine
+from perturbprop.engine.kernels import linear, onednn
 from tests import oracle
 from tests.models import DEVICE, HOOKS_ONLY, boot, tiny, tiny_hf, tokenizer
 
@@ -136,20 +137,6 @@ def test_the_model_is_left_as_it_was_found(texts, monkeypatch, engine, interrupt
     assert state() == before
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("engine", ["fused", "hooks"])
-def test_half_precision_models_accumulate_in_float32(texts, dtype, engine):
-    hf = tiny_hf("llama").to(dtype)
-    model = pp.load_model(boot(hf), engine=engine)
-    value = nll(model)[0]
-    assert value == pytest.approx(oracle.nll(oracle.logits(hf, TOKENS), TOKENS), abs=0.03)
-    assert value != float(torch.tensor(value).to(dtype))
-    pairs, _ = pp.hotflip(model, texts[:2], max_tokens=12, candidates=2)
-    for method in ("exact", "attribution"):
-        assert pp.patch(model, pairs, method=method).summary()["recovery"].notna().all()
-    assert pp.head_scores(model, pairs).frame.notna().all().all()
-
-
 @pytest.mark.parametrize("engine", [FusedEngine, HooksEngine])
 def test_batches_shrink_when_memory_runs_out(model, texts, monkeypatch, engine):
     model = pp.load_model(model, engine=engine.name)
@@ -165,13 +152,13 @@ def test_batches_shrink_when_memory_runs_out(model, texts, monkeypatch, engine):
 
     expected, refused = results(), []
 
-    def scarce(self, batch, hooks, forward=engine.forward):
+    def scarce(self, batch, hooks, forward=engine.forward_unchecked):
         if len(batch.rows) > 2:
             refused.append(len(batch.rows))
             raise torch.OutOfMemoryError("out of memory")
         return forward(self, batch, hooks)
 
-    monkeypatch.setattr(engine, "forward", scarce)
+    monkeypatch.setattr(engine, "forward_unchecked", scarce)
     np.testing.assert_allclose(results(), expected, atol=1e-4)
     assert {8, 9} <= set(refused)
 
@@ -189,20 +176,20 @@ def with_onednn(monkeypatch):
     """Has float32 products go through oneDNN, also on a processor where that is not the fastest way."""
     if DEVICE != "cpu" or not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
-    monkeypatch.setattr(kernels, "_uses_onednn", lambda weight: weight.dtype == torch.float32)
+    monkeypatch.setattr(onednn, "serves", lambda weight, arithmetic: arithmetic == torch.float32)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
 def test_packed_weights_give_the_same_results(texts, monkeypatch, with_onednn, kind):
-    pairs, packed, pack = pp.perturb(tiny(kind)[0], texts[:8], "token"), [], kernels._packed
-    monkeypatch.setattr(kernels, "_packed", lambda *given: packed.append(given) or pack(*given))
+    pairs, packed, pack = pp.perturb(tiny(kind)[0], texts[:8], "token"), [], onednn.packed
+    monkeypatch.setattr(onednn, "packed", lambda *given: packed.append(given) or pack(*given))
 
     def patched(engine):
         packed.clear()
         return pp.patch(pp.load_model(tiny(kind)[0], engine=engine), pairs).frame["patched"], bool(packed)
 
     found = [patched("fused"), patched("hooks")]
-    monkeypatch.setattr(kernels.Linear, "pack_after", lambda *_: None)
+    monkeypatch.setattr(linear.Linear, "pack_after", lambda *_: None)
     expected, was_packed = patched("fused")
     assert not was_packed
     for values, was_packed in found:
@@ -213,10 +200,10 @@ def test_packed_weights_give_the_same_results(texts, monkeypatch, with_onednn, k
 def test_results_are_the_same_without_the_private_operators(model, texts, monkeypatch, with_onednn):
     pairs = pp.perturb(model, texts[:1], "token", 0.05, max_tokens=60)
     expected = pp.patch(model, pairs, precision="float32").frame["patched"]
-    monkeypatch.setattr(kernels, "_uses_onednn", lambda weight: False)
-    monkeypatch.setattr(kernels, "_int8_is_exact", lambda device: False)
-    for name in ("_onednn", "_onednn_int8"):
-        monkeypatch.delattr(kernels, name)
+    monkeypatch.setattr(onednn, "serves", lambda weight, arithmetic: False)
+    monkeypatch.setattr(onednn, "int8_is_exact", lambda device: False)
+    for name in ("multiply", "int8_map"):
+        monkeypatch.delattr(onednn, name)
     for precision in ("float32", "bfloat16"):
         found = pp.patch(model, pairs, precision=precision)
         assert precision in found.info["precision"]

@@ -9,6 +9,7 @@ import torch
 
 import perturbprop as pp
 from perturbprop.engine.batch import Batch, Row
+from perturbprop.engine.generation import Prompt, generate
 from perturbprop.engine.patches import Patch
 from perturbprop.graph.sites import SITES, Node
 from tests import oracle
@@ -99,7 +100,7 @@ def test_ragged_generation_matches_hugging_face(kind):
     bridge, hf = tiny(kind)
     prompts = [torch.arange(300, 300 + length) for length in (17, 4, 11)]
     with pp.load_model(bridge, engine="hooks").session() as engine:
-        found = engine.generate(engine.run(prompts, engine.prefix_names), 5)
+        found = generate(engine, map(Prompt, engine.run(prompts, engine.prefix_names)), 5)
     assert found == [oracle.continuation(hf, prompt, 5) for prompt in prompts]
 
 

@@ -1,47 +1,54 @@
-"""`Examiner`: puts a batch of questions to the model, and grades its replies.
+"""`Examiner`: puts questions to the model, and grades its replies.
 
 No token is run twice. All clean prompts resume the run of their common prefix, each perturbed prompt resumes its clean
-one, and conditions that were made from one task share their clean replies.
+one, and conditions that were made from one task share their clean replies. Written answers of both sides and all
+conditions share one batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from tqdm import tqdm
 
 from perturbprop.analyses.answers.answer_key import AnswerKey
 from perturbprop.analyses.answers.options import Judge
-from perturbprop.analyses.answers.writing import WrittenAnswer, write_answers
+from perturbprop.analyses.answers.writing import AnswerEnding
 from perturbprop.analyses.shared_prefixes import resuming, run_common_prefix, samples_at_once
 from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine, Tokens
-from perturbprop.inputs.pairs.pair import Pair
+from perturbprop.engine.generation import CACHE_SHARE, Prompt, generate
+from perturbprop.engine.memory import in_batches
+from perturbprop.inputs.pairs.pair import Pair, Side
 from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.metrics.teacher_forcing import ForcedAnswers, answer_log_probabilities
+from perturbprop.progress import progress_bar
 
 
-class _Query(NamedTuple):
-    """One prompt to put to the model, with a run that begins as it does."""
+class _Query:
+    """One prompt to put to the model.
 
-    tokens: Tokens
-    key: AnswerKey
-    base: Run | None
+    Attributes:
+        tokens: The prompt.
+        key: Its answers.
+        clean: For a perturbed prompt, the query of its clean twin.
+        columns: Its side's columns in the result, which are filled as the model replies.
+    """
 
-
-class _Reply(NamedTuple):
-    """The run of one prompt, and that side's columns in the result."""
-
-    run: Run
-    columns: dict[str, object]
-
-
-class ExaminedBatch(NamedTuple):
-    n_samples: int
-    rows_by_condition: list[list[dict[str, object]]]
+    def __init__(self, tokens: Tokens, key: AnswerKey, clean: _Query | None = None) -> None:
+        self.tokens = tokens
+        self.key = key
+        self.clean = clean
+        self.columns: dict[str, object] = {}
 
 
-type _CleanReplies = dict[tuple[bytes, AnswerKey], _Reply]  # by the prompt's tokens and its key
+class _Question(NamedTuple):
+    """One pair, with the query of each side."""
+
+    pair: Pair
+    clean: _Query
+    perturbed: _Query
 
 
 class Examiner:
@@ -59,85 +66,88 @@ class Examiner:
         self.generate = generate
         self.judge = judge
         self.vocabulary = conditions[0].vocabulary
-        self.conditions = [{pair.sample: pair for pair in condition} for condition in conditions]
+        # Each sample's distinct queries, by their tokens, key and side.
+        self._queries: dict[int, dict[tuple[bytes, AnswerKey, Side], _Query]] = {}
+        self.questions = [[self._question(pair) for pair in condition] for condition in conditions]
+        prompts = [pair.clean_tokens for condition in conditions for pair in condition]
+        self.prefix = run_common_prefix(engine, prompts, engine.prefix_names)
 
-        pairs = [pair for condition in conditions for pair in condition]
-        self.prefix = run_common_prefix(engine, [pair.clean_tokens for pair in pairs], engine.prefix_names)
-        lengths = [pair.longest if len(pair.candidates) > 1 else pair.longest + generate for pair in pairs]
-        self.batch_size = samples_at_once(engine, lengths, self.prefix, engine.prefix_names)
-
-    def examine(self, samples: Sequence[int]) -> ExaminedBatch:
-        """Returns each condition's rows for some samples."""
-        rows_by_condition = []
-        known: _CleanReplies = {}
-        for condition in self.conditions:
-            pairs = [condition[sample] for sample in samples if sample in condition]
-            keys = [AnswerKey.of(pair, self.engine.context) for pair in pairs]
-            clean = self._clean_replies(pairs, keys, known)
-            perturbed = self._perturbed_replies(pairs, keys, clean)
-            rows_by_condition.append(list(map(_row, pairs, keys, clean, perturbed, strict=True)))
-        return ExaminedBatch(len(samples), rows_by_condition)
-
-    def _clean_replies(self, pairs: Sequence[Pair], keys: Sequence[AnswerKey], known: _CleanReplies) -> list[_Reply]:
-        """Asks only the prompts that are not `known`. Afterwards `known` holds just these pairs' replies."""
-        prompts = [(pair.clean_tokens.numpy().tobytes(), key) for pair, key in zip(pairs, keys, strict=True)]
-        for unneeded in known.keys() - set(prompts):
-            del known[unneeded]
-        queries = {
-            prompt: _Query(pair.clean_tokens, key, self.prefix)
-            for prompt, pair, key in zip(prompts, pairs, keys, strict=True)
-            if prompt not in known
-        }
-        known.update(zip(queries, self._ask(list(queries.values())), strict=True))
-        return [known[prompt] for prompt in prompts]
-
-    def _perturbed_replies(
-        self, pairs: Sequence[Pair], keys: Sequence[AnswerKey], clean: Sequence[_Reply]
-    ) -> list[_Reply]:
+    def _question(self, pair: Pair) -> _Question:
         """A pair without any change keeps its clean reply."""
-        changed = [index for index, pair in enumerate(pairs) if not pair.unchanged]
-        queries = [_Query(pairs[index].perturbed_tokens, keys[index], clean[index].run) for index in changed]
-        replies = list(clean)
-        for index, reply in zip(changed, self._ask(queries), strict=True):
-            replies[index] = reply
-        return replies
+        key = AnswerKey.of(pair, self.engine.context)
+        known = self._queries.setdefault(pair.sample, {})
 
-    def _ask(self, queries: Sequence[_Query]) -> list[_Reply]:
-        if not queries:
-            return []
+        def query(side: Side, clean: _Query | None = None) -> _Query:
+            tokens = pair.tokens[side]
+            return known.setdefault((tokens.numpy().tobytes(), key, side), _Query(tokens, key, clean))
+
+        clean = query(Side.CLEAN)
+        return _Question(pair, clean, clean if pair.unchanged else query(Side.PERTURBED, clean))
+
+    def examine(self, progress: bool) -> list[list[dict[str, object]]]:
+        """Asks all the questions, and returns each condition's rows."""
+        by_sample = [list(self._queries[sample].values()) for sample in sorted(self._queries)]
+        to_write = [query for queries in by_sample for query in queries if not query.key.has_choices]
+        if to_write:
+            with progress_bar(len(to_write) * self.generate, "evaluate", progress, "token") as bar:
+                self._write(by_sample, bar)
+        else:
+            with progress_bar(len(by_sample), "evaluate", progress, "question") as bar:
+                for n_samples, _ in self._prefills(by_sample, budget_share=1):
+                    bar.update(n_samples)
+        return [list(map(_row, questions)) for questions in self.questions]
+
+    # Running the prompts, which is all that a choice needs
+
+    def _prefills(
+        self, by_sample: Sequence[Sequence[_Query]], budget_share: float
+    ) -> Iterator[tuple[int, dict[_Query, Run]]]:
+        """Runs a few samples at a time. Yields how many, and the runs of those queries whose answers are written."""
+        lengths = [len(query.tokens) for queries in by_sample for query in queries]
+        runs_per_sample = max(map(len, by_sample))
+        engine = self.engine
+        size = samples_at_once(engine, lengths, self.prefix, engine.prefix_names, runs_per_sample, budget_share)
+
+        def work(samples: Sequence[Sequence[_Query]]) -> tuple[int, dict[_Query, Run]]:
+            queries = [query for own in samples for query in own]
+            runs = self._run({query: self.prefix for query in queries if query.clean is None})
+            runs |= self._run({query: runs[query.clean] for query in queries if query.clean is not None})
+            return len(samples), {query: run for query, run in runs.items() if not query.key.has_choices}
+
+        return in_batches(by_sample, size, work)
+
+    def _run(self, bases: dict[_Query, Run | None]) -> dict[_Query, Run]:
+        """Runs each query from a run that begins as it does, and scores its answers."""
+        if not bases:
+            return {}
         # A written answer continues the bare prompt, so there the prefill must not go on into the correct answer.
-        forced = [ForcedAnswers(query.key.ids, share_stem=query.key.has_choices) for query in queries]
-        rows = [resuming(own.prefill(query.tokens), query.base) for query, own in zip(queries, forced, strict=True)]
+        forced = {query: ForcedAnswers(query.key.ids, share_stem=query.key.has_choices) for query in bases}
+        rows = [resuming(forced[query].prefill(query.tokens), base) for query, base in bases.items()]
         runs = self.engine.run(rows, self.engine.prefix_names)
-        log_probabilities = answer_log_probabilities(self.engine, runs, forced)
-        written = self._write(queries, runs)
+        log_probabilities = answer_log_probabilities(self.engine, runs, list(forced.values()))
+        for query, scores in zip(bases, log_probabilities, strict=True):
+            query.columns["logprob"] = scores[query.key.correct]
+            if query.key.has_choices:
+                query.columns |= _grade_choice(query.key, scores)
+        return dict(zip(bases, runs, strict=True))
 
-        replies = []
-        for index, (query, run, scores) in enumerate(zip(queries, runs, log_probabilities, strict=True)):
-            graded = (
-                _grade_choice(query.key, scores) if query.key.has_choices else self._grade(query.key, written[index])
-            )
-            replies.append(_Reply(run, {"logprob": scores[query.key.correct], **graded}))
-        return replies
+    # Written answers
 
-    def _write(self, queries: Sequence[_Query], runs: Sequence[Run]) -> dict[int, WrittenAnswer]:
-        """Returns the written answers, by the index of their query. Chats and plain prompts stop differently."""
-        written: dict[int, WrittenAnswer] = {}
-        for is_chat in (False, True):
-            indices = [
-                index
-                for index, query in enumerate(queries)
-                if not query.key.has_choices and query.key.is_chat == is_chat
-            ]
-            if indices:
-                prefills = [runs[index] for index in indices]
-                answers = write_answers(self.engine, prefills, self.generate, self.vocabulary, is_chat)
-                written.update(zip(indices, answers, strict=True))
-        return written
+    def _write(self, by_sample: Sequence[Sequence[_Query]], bar: tqdm) -> None:
+        endings: dict[_Query, AnswerEnding] = {}
 
-    def _grade(self, key: AnswerKey, written: WrittenAnswer) -> dict[str, object]:
-        is_correct = bool(self.judge(written.text, list(key.texts)))
-        return {"answer": written.text, "correct": is_correct, "cut_off": float(written.is_cut_off)}
+        def prompts() -> Iterator[Prompt]:
+            for _, runs in self._prefills(by_sample, 1 - CACHE_SHARE):
+                for query in list(runs):
+                    endings[query] = AnswerEnding(self.vocabulary, self.engine.stop_tokens, query.key.is_chat)
+                    # A run is let go as it is handed over, since the KV cache makes its own copy.
+                    yield Prompt(runs.pop(query), endings[query].has_ended)
+
+        replies = generate(self.engine, prompts(), self.generate, bar)
+        for (query, ending), tokens in zip(endings.items(), replies, strict=True):
+            written = ending.read(tokens)
+            is_correct = bool(self.judge(written.text, list(query.key.texts)))
+            query.columns |= {"answer": written.text, "correct": is_correct, "cut_off": float(written.is_cut_off)}
 
 
 def _grade_choice(key: AnswerKey, log_probabilities: Float[np.ndarray, " choice"]) -> dict[str, object]:
@@ -151,7 +161,9 @@ def _grade_choice(key: AnswerKey, log_probabilities: Float[np.ndarray, " choice"
     }
 
 
-def _row(pair: Pair, key: AnswerKey, clean: _Reply, perturbed: _Reply) -> dict[str, object]:
+def _row(question: _Question) -> dict[str, object]:
+    pair, clean, perturbed = question
+
     def question_in(text: str) -> str:
         return text if pair.prompt is None else pair.prompt.inside(text)
 
@@ -160,7 +172,7 @@ def _row(pair: Pair, key: AnswerKey, clean: _Reply, perturbed: _Reply) -> dict[s
         "question_clean": question_in(pair.clean_text),
         "question_perturbed": question_in(pair.perturbed_text),
         "edited_words": "; ".join(" → ".join(pair.spelling(word)) for word in pair.edited_words),
-        "expected": key.texts[key.correct],
+        "expected": clean.key.texts[clean.key.correct],
     }
     for name in clean.columns:
         row[f"{name}_clean"] = clean.columns[name]

@@ -8,13 +8,11 @@ from perturbprop.analyses.answers.asking import Examiner
 from perturbprop.analyses.answers.options import EvaluateOptions, Judge
 from perturbprop.analyses.answers.result import Answers
 from perturbprop.analyses.conditions import checked_conditions, count_excluded, in_order_of
-from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError
 from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.inputs.tasks.grading import holds_answer
 from perturbprop.options import takes
-from perturbprop.progress import progress_bar
 
 NOTHING_TO_JUDGE = (
     "judge grades written answers, and here the model only chooses: drop it, or load the task with choices=False."
@@ -53,15 +51,10 @@ def evaluate(
     conditions = checked_conditions(model, pairs)
     _check_questions(conditions, options)
 
-    samples = sorted({pair.sample for condition in conditions for pair in condition})
-    rows_by_condition: list[list[dict[str, object]]] = [[] for _ in conditions]
-    with model.session() as engine, progress_bar(len(samples), "evaluate", progress, "question") as bar:
+    with model.session() as engine:
         engine.expect_heavy_use()
         examiner = Examiner(engine, conditions, options.generate, options.judge or holds_answer)
-        for done in in_batches(samples, examiner.batch_size, examiner.examine):
-            for rows, new_rows in zip(rows_by_condition, done.rows_by_condition, strict=True):
-                rows += new_rows
-            bar.update(done.n_samples)
+        rows_by_condition = examiner.examine(progress)
 
     frames = []
     for condition, rows in zip(conditions, rows_by_condition, strict=True):

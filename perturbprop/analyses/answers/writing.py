@@ -1,11 +1,9 @@
-"""Has the model write its answers, by greedy decoding."""
+"""Says where a written answer ends, and reads it from the tokens that the model wrote."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import takewhile
 from typing import NamedTuple
 
-from perturbprop.engine.activations import Run
-from perturbprop.engine.base import Engine
 from perturbprop.inputs.vocabulary import Vocabulary
 
 
@@ -14,29 +12,24 @@ class WrittenAnswer(NamedTuple):
     is_cut_off: bool  # by the limit on tokens, or by the context
 
 
-def write_answers(
-    engine: Engine, prefills: Sequence[Run], steps: int, vocabulary: Vocabulary, is_chat: bool
-) -> list[WrittenAnswer]:
-    """Returns what the model writes after each prompt, up to a stop token.
+class AnswerEnding(NamedTuple):
+    """An answer ends at a stop token. Outside a chat a line break ends it too, or a base model would go on to ask."""
 
-    Outside a chat a line break ends the answer too, or a base model would go on to ask the next question.
-    """
-    stop_tokens = engine.stop_tokens
-    if not is_chat:
-        # The engine ends a batch early once every row has reached one of its stop tokens.
-        engine.stop_tokens = stop_tokens | vocabulary.line_breaks
-    try:
-        continuations = engine.generate(prefills, steps)
-    finally:
-        engine.stop_tokens = stop_tokens
+    vocabulary: Vocabulary
+    stop_tokens: Set[int]
+    is_chat: bool
 
-    answers = []
-    for continuation in continuations:
-        before_stop = list(takewhile(lambda token: token not in stop_tokens, continuation))
-        text = vocabulary.decode(before_stop)
-        has_ended = len(before_stop) < len(continuation)
-        if not is_chat and "\n" in text:
+    def has_ended(self, written: Sequence[int]) -> bool:
+        """Returns whether the last of these tokens ends the answer."""
+        last = written[-1]
+        return last in self.stop_tokens or (not self.is_chat and last in self.vocabulary.line_breaks)
+
+    def read(self, written: Sequence[int]) -> WrittenAnswer:
+        """Returns the answer that some tokens hold."""
+        before_stop = list(takewhile(lambda token: token not in self.stop_tokens, written))
+        text = self.vocabulary.decode(before_stop)
+        has_ended = len(before_stop) < len(written)
+        if not self.is_chat and "\n" in text:
             text, _, _ = text.partition("\n")
             has_ended = True
-        answers.append(WrittenAnswer(text.strip(), is_cut_off=not has_ended))
-    return answers
+        return WrittenAnswer(text.strip(), is_cut_off=not has_ended)

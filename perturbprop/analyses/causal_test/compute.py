@@ -84,7 +84,7 @@ def causal_test(
         kept_names = hook_names(["z"], layers_with(model.bridge, "z"))
         all_values = sweep.run(engine, Procedure("causal test", exact, kept_names, len(index_of_set)), progress)
         by_set = (of_pair._replace(patched=of_pair.patched[target_of_set]) for of_pair in all_values)
-        frame = sweep.frame(sweep.rows(engine, of_pair, labels) for of_pair in by_set)
+        frame = sweep.frame(sweep.rows(of_pair, labels) for of_pair in by_set)
     names = [f"{head.layer}.{head.number}" for head in top_heads[: max(sizes)]]
     info = {**sweep.describe(engine, engine.precision), "score": score_name, "heads": names}
     return CausalTest(frame.drop(columns="position"), info)

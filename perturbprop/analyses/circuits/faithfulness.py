@@ -123,7 +123,7 @@ def _run_sets(
 
     all_values = sweep.run(stream.engine, exact_edge_procedure(stream, targets, "faithfulness"), progress)
     by_set = (values._replace(patched=values.patched[target_of_set]) for values in all_values)
-    frame = sweep.frame(sweep.rows(stream.engine, values, labels) for values in by_set)
+    frame = sweep.frame(sweep.rows(values, labels) for values in by_set)
     return frame.drop(columns=["position", "direction"]).assign(all_edges=graph.n_edges)
 
 

@@ -121,7 +121,7 @@ def _scores(sweep: Sweep, engine: Engine, procedure: Procedure, progress: bool, 
         changes = values.patched[:, 0, 0] - clean  # there is one place, and one metric
         sums.add(changes[None], np.array([[perturbed - clean]]))
         gaps.append(perturbed - clean)
-        noises.append(sweep.noise(engine, values.baselines)[0])
+        noises.append(values.noise[0])
     return _summarize(sums, np.array(gaps), float(np.mean(noises)), within)
 
 

@@ -21,6 +21,7 @@ from perturbprop.engine.architecture import NO_ATTENTION
 from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import Model, ModelLike, as_model
+from perturbprop.engine.transfers import constant
 from perturbprop.errors import check_count
 from perturbprop.graph.sites import hook_names
 from perturbprop.inputs.files.passages import Texts
@@ -109,10 +110,10 @@ def _count_copied(
     engine: Engine, protocol: str, tokens: Int[Tensor, " token"], bar: tqdm
 ) -> Float[np.ndarray, "layer head"]:
     counts = np.full((engine.n_layers, engine.n_heads), np.nan)
-    circuits = None if why_undefined(engine.bridge) else OVCircuits(engine.bridge, protocol)
+    circuits = None if why_undefined(engine.bridge) else OVCircuits(engine, protocol)
     for layer in range(engine.n_layers):
         if circuits is not None and layer in engine.attention_layers:
-            counts[layer] = circuits.copied(layer, tokens.to(engine.device)).sum(-1).tolist()
+            counts[layer] = circuits.copied(layer, constant(tokens, engine.device)).sum(-1).tolist()
         bar.update()
     return counts
 

@@ -89,7 +89,7 @@ class _Attacking(Analysis):
         builder = PairBuilder(model, study.settings.protocol)
         texts = texts_of(work.columns)
         windows = find_windows(builder, texts, study.settings.max_tokens, shard.start, only_of(work.columns))
-        attack, control = attack_windows(model, builder, windows, rate or 0, seed or 0, options, model.precision, False)
+        attack, control = attack_windows(model, builder, windows, rate or 0, seed or 0, options, progress=False)
         tables = pair_tables(model, attack, control)
         if attack:
             tables["hotflip_steps"] = labelled(attack.steps, model, attack)

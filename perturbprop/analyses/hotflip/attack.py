@@ -12,8 +12,8 @@ from tqdm import tqdm
 from perturbprop.analyses.hotflip.options import ATTACK, CONTROL, HotflipOptions, Objective, SearchName
 from perturbprop.analyses.hotflip.search import GreedySearch
 from perturbprop.engine.low_precision.differences import LowPrecision
-from perturbprop.engine.model import PRECISIONS, Model, ModelLike, Precision, as_model
-from perturbprop.errors import check_choice, check_count, check_rate
+from perturbprop.engine.model import Model, ModelLike, Precision, as_model
+from perturbprop.errors import check_count, check_rate
 from perturbprop.inputs.files.passages import Texts
 from perturbprop.inputs.pairs.builder import Ids, PairBuilder
 from perturbprop.inputs.pairs.pairs import Pairs
@@ -61,14 +61,12 @@ def hotflip(
         >>> attack, control = pp.hotflip(model, texts, rate=0.1, max_tokens=16, search="fast")
     """
     options = HotflipOptions.from_call(locals())
-    model = as_model(model)
-    precision = precision or model.precision
-    check_choice("precision", precision, PRECISIONS)
+    model = as_model(model).with_precision(precision)
     check_rate(rate)
     check_count("seed", seed, least=0)
     builder = PairBuilder(model, protocol)
     windows = find_windows(builder, texts, max_tokens, only=only)
-    attack, control = attack_windows(model, builder, windows, rate, seed, options, precision, progress)
+    attack, control = attack_windows(model, builder, windows, rate, seed, options, progress)
     return attack.report_exclusions(), control
 
 
@@ -91,7 +89,6 @@ def attack_windows(
     rate: float,
     seed: int,
     options: HotflipOptions,
-    precision: Precision,
     progress: bool,
 ) -> tuple[Pairs, Pairs]:
     """Attacks the windows that a builder has found. This is silent about exclusions, and may return no pair."""
@@ -104,7 +101,7 @@ def attack_windows(
     with model.session() as engine, progress_bar(n_steps, "hotflip", progress, "step") as bar:
         engine.expect_heavy_use()
         insertable = torch.tensor(model.vocabulary.ordinary, device=engine.device)
-        low_precision = LowPrecision.of(engine, precision)
+        low_precision = LowPrecision.of(engine, model.precision)
         for passage in passages:
             tokens = torch.from_numpy(passage.ids)
             search = GreedySearch(engine, tokens, passage.positions, options, insertable, low_precision)

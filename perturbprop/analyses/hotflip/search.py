@@ -16,7 +16,7 @@ from perturbprop.analyses.hotflip.options import HotflipOptions
 from perturbprop.engine.architecture import affine
 from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.batch import Batch, Row
-from perturbprop.engine.kernels import product
+from perturbprop.engine.kernels.products import product
 from perturbprop.engine.low_precision.differences import NAME as LOW_PRECISION_NAME
 from perturbprop.engine.low_precision.differences import LowPrecision, Neighbourhood
 from perturbprop.engine.readout import Prediction
@@ -114,7 +114,7 @@ class GreedySearch:
 
     def _length_for(self, stop: int) -> int:
         """Returns how many tokens to run for the outputs before `stop`. A user's hooks must see the whole sequence."""
-        return len(self.tokens) if self.engine.user_hooks else stop
+        return len(self.tokens) if self.engine.needs_whole_sequences else stop
 
     def _run_up_to(self, position: int) -> None:
         if self.n_valid < position:
@@ -152,8 +152,7 @@ class GreedySearch:
     def shortlist(self, position: int, own_losses: Float[Tensor, " vocab"]) -> Candidates:
         """Returns the tokens whose embeddings lie farthest along the gradient."""
         allowed = self.insertable[self.insertable != int(self.tokens[position])]
-        gradient = self.gradient(position).to(self.embedding.dtype)
-        scores = product(gradient[None], self.embedding)[0, allowed].float()
+        scores = product(self.gradient(position)[None], self.embedding)[0, allowed]
         size = min(self.options.candidates, len(allowed))
         if self.options.search == "fast":
             # The gradient sees only the later tokens' losses. Half of the places go by the whole predicted loss.

@@ -18,6 +18,7 @@ from perturbprop.analyses.levels.result import Comparison
 from perturbprop.analyses.row_blocks import RowBlock, RowBlocks
 from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine, Tokens
+from perturbprop.engine.generation import Prompt, generate
 from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import ModelLike, as_model
 from perturbprop.errors import InputError, as_list, check_choice
@@ -181,7 +182,8 @@ class _Comparer:
         continuations = dict(clean_continuations)
         if self.generate:
             waiting = list(dict.fromkeys(run for both in runs_by_pair for run in both if run not in continuations))
-            continuations.update(zip(waiting, self.engine.generate(waiting, self.generate), strict=True))
+            written = generate(self.engine, map(Prompt, waiting), self.generate)
+            continuations.update(zip(waiting, written, strict=True))
             clean_continuations.update((clean, continuations[clean]) for clean, _ in runs_by_pair)
 
         for pair, both in zip(pairs, runs_by_pair, strict=True):

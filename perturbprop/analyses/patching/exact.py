@@ -5,14 +5,17 @@ Each such run resumes the unpatched one, at the first patched position and the f
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from perturbprop.analyses.patching.trial import Place, PositionPairs, Trial
+from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine
 from perturbprop.engine.batch import Intervention, Row
+from perturbprop.engine.generation import CACHE_SHARE, Prompt, generate
 from perturbprop.engine.low_precision.differences import NAME as LOW_PRECISION_NAME
 from perturbprop.engine.low_precision.differences import LowPrecision
 from perturbprop.engine.low_precision.sweep import score_near
@@ -30,7 +33,6 @@ type _CellRows = Mapping[tuple[int, int], Row]  # by the indices of a target and
 # bfloat16 differences have a fixed cost for each pair, which pays off from this many cells and scored positions on.
 _FEWEST_CELLS_FOR_LOW_PRECISION = 16
 _FEWEST_POSITIONS_FOR_LOW_PRECISION = 24
-_MOST_CONTINUATIONS_AT_ONCE = 48
 
 
 def every_cell(target: int, place: Place) -> bool:
@@ -165,15 +167,17 @@ class ExactPatching:
         # Both sides get the steps that the longer has room for.
         steps = min(self.generate, engine.context + 1 - trial.pair.longest)
 
-        def continue_patched(batch: Sequence[Row]) -> list[list[int]]:
+        def prefill(batch: Sequence[Row]) -> list[Run]:
             # The KV cache needs every layer, so these runs cannot resume at a later one.
-            prefills = engine.run([row._replace(stage=None) for row in batch], engine.prefix_names)
-            return engine.generate(prefills, steps)
+            return engine.run([row._replace(stage=None) for row in batch], engine.prefix_names)
 
-        floats_per_row = 2 * engine.kept_floats(trial.pair.longest + steps, engine.prefix_names)
-        batch_size = min(_MOST_CONTINUATIONS_AT_ONCE, engine.fitting(floats_per_row))
-        unpatched = engine.generate([trial.runs[side] for side in Side], steps)
-        patched = [tokens for batch in in_batches(rows, batch_size, continue_patched) for tokens in batch]
+        floats_per_row = engine.kept_floats(trial.pair.longest, engine.prefix_names)
+        batch_size = min(engine.batch_size(trial.pair.longest), engine.fitting(floats_per_row, 1 - CACHE_SHARE))
+        patched_runs = chain.from_iterable(in_batches(rows, batch_size, prefill))
+        runs = chain([trial.runs[side] for side in Side], patched_runs)
+        continuations = generate(engine, map(Prompt, runs), steps)
+        unpatched = continuations[: len(Side)]
+        patched = continuations[len(Side) :]
 
         clean = unpatched[Side.CLEAN]
         scores = {}

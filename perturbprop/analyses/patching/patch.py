@@ -18,8 +18,8 @@ from perturbprop.analyses.patching.sweep import Procedure, Sweep, check_row_coun
 from perturbprop.analyses.patching.targets import Targets
 from perturbprop.engine.architecture import node_counts
 from perturbprop.engine.base import Engine
-from perturbprop.engine.model import PRECISIONS, Model, ModelLike, Precision, as_model
-from perturbprop.errors import InputError, check_choice
+from perturbprop.engine.model import Model, ModelLike, Precision, as_model
+from perturbprop.errors import InputError
 from perturbprop.graph.edges import INPUT
 from perturbprop.graph.sites import Component, Method, Node
 from perturbprop.inputs.pairs.pairs import Pairs
@@ -73,9 +73,7 @@ def patch(
     """
     options = PatchOptions.from_call(locals())
     generate = GenerationOptions(generate=generate).generate
-    model = as_model(model)
-    precision = precision or model.precision
-    check_choice("precision", precision, PRECISIONS)
+    model = as_model(model).with_precision(precision)
     if mean_over is not None and not options.needs_means:
         raise InputError("mean_over= gives the pairs that an ablation averages: drop it, or add ablation='mean'.")
     sweep = Sweep(model, pairs, metric, options, mean_over)
@@ -84,7 +82,7 @@ def patch(
     check_row_count(sweep.count_rows(1 if options.together else len(nodes)))
 
     with model.session() as engine:
-        patcher = _Patcher(sweep, engine, nodes, precision, generate, progress)
+        patcher = _Patcher(sweep, engine, nodes, generate, progress)
         frame = patcher.run()
     return Patching(_with_integer_columns(frame), {**sweep.describe(engine, patcher.precision_used), "method": method})
 
@@ -109,13 +107,10 @@ def _with_integer_columns(frame: pd.DataFrame) -> pd.DataFrame:
 class _Patcher:
     """Carries out one call of `patch` on an engine. Afterwards `precision_used` says how the patches were run."""
 
-    def __init__(
-        self, sweep: Sweep, engine: Engine, nodes: Sequence[Node], precision: Precision, generate: int, progress: bool
-    ) -> None:
+    def __init__(self, sweep: Sweep, engine: Engine, nodes: Sequence[Node], generate: int, progress: bool) -> None:
         self.sweep = sweep
         self.options = sweep.options
         self.engine = engine
-        self.precision = precision
         self.precision_used = engine.precision
         self.generate = generate
         self.progress = progress
@@ -142,13 +137,14 @@ class _Patcher:
         labels = self.targets.labels() | {"target": np.arange(len(self.targets.patched))}
         is_absent = [not target for target in self.targets.patched]
         values = self.sweep.run(self.engine, procedure, self.progress)
-        return self.sweep.frame(self.sweep.rows(self.engine, of_pair, labels, is_absent) for of_pair in values)
+        return self.sweep.frame(self.sweep.rows(of_pair, labels, is_absent) for of_pair in values)
 
     def _exact_rows(self, n_targets_run: int, is_chosen: CellFilter) -> pd.DataFrame:
         if self.stream is not None:
             procedure = exact_edge_procedure(self.stream, self.targets.patched, "paths", self.generate, is_chosen)
             return self._rows(procedure).assign(exact=True)
-        exact = ExactPatching(self.engine, self.targets.patched, self.precision, self.generate, is_chosen)
+        precision = self.sweep.model.precision
+        exact = ExactPatching(self.engine, self.targets.patched, precision, self.generate, is_chosen)
         frame = self._rows(Procedure("patch", exact, self.targets.hooks, runs_per_place=n_targets_run))
         self.precision_used = exact.precision_used
         return frame.assign(exact=True)

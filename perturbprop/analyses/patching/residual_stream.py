@@ -8,7 +8,7 @@ from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from perturbprop.engine.architecture import affine, is_spread, layers_with, linear_part, node_counts
+from perturbprop.engine.architecture import affine, is_quantized, is_spread, layers_with, linear_part, node_counts
 from perturbprop.engine.base import Engine
 from perturbprop.errors import InputError
 from perturbprop.graph.edges import INPUT, Graph
@@ -23,7 +23,7 @@ RECEIVED_AT = frozendict(q="q", k="k", v="v", mlp="mlp_in")
 
 # The probe's two ways of computing an activation may differ by this share of its norm.
 _FLOAT32_TOLERANCE = 2e-3
-_HALF_PRECISION_TOLERANCE = 0.1
+_NATIVE_TOLERANCE = 0.1
 
 
 class ResidualStream:
@@ -48,10 +48,11 @@ class ResidualStream:
             )
         if is_spread(engine.bridge):
             raise InputError(f"Edges need all weights of {model_name} on one device: load it without a device_map.")
+        if is_quantized(engine.bridge):
+            raise InputError(f"Edges read the weights of {model_name}, which are quantized: patch nodes.")
         self.engine = engine
         self.blocks = list(engine.bridge.blocks)
-        self.input_weights = cache(self._input_weights)
-        self.output_weights = cache(self._output_weights)
+        self._output_norm = cache(self._find_output_norm)
 
         layers = range(engine.n_layers)
         has_mlps = bool(layers_with(engine.bridge, "mlp_out"))
@@ -92,7 +93,7 @@ class ResidualStream:
             # Differences between positions cancel a bias. Position 0 is left out, as its scale would hide the rest.
             return values.flatten(1).float().diff(dim=0)[1:]
 
-        tolerance = _FLOAT32_TOLERANCE if self.engine.dtype == torch.float32 else _HALF_PRECISION_TOLERANCE
+        tolerance = _NATIVE_TOLERANCE if self.engine.is_native else _FLOAT32_TOLERANCE
         error = (without_bias(computed) - without_bias(expected)).norm()
         return bool(error <= tolerance * without_bias(expected).norm())
 
@@ -117,7 +118,7 @@ class ResidualStream:
         names = ("ln2", "ln1") if kind == "mlp" else ("ln1",)
         for name in names:
             if (norm := getattr(self.blocks[layer], name, None)) is not None:
-                return norm.original_component.forward
+                return self.engine.norm_of(norm)
         return lambda residual: residual
 
     def input_of(self, kind: str, layer: int, activations: Activations) -> Residual:
@@ -127,28 +128,30 @@ class ResidualStream:
             return before_block
         return before_block + activations[hook_name("attn_out", layer)][: len(before_block)]
 
-    def _input_weights(self, kind: str, layer: int) -> HeadWeights:
-        """Returns the weights by which a layer's queries, keys or values read the normalized stream."""
+    def input_weights(self, kind: str, layer: int) -> HeadWeights:
+        """Returns the weights by which a layer's queries, keys or values read the normalized stream.
+
+        Half-precision ones are widened anew for each call, so that no more than one layer's copy exists.
+        """
         weight, _ = affine(getattr(self.blocks[layer].attn, kind))
         n_heads = len(self.graph.heads(layer, kind))
-        return rearrange(weight, "(head d_head) d_model -> head d_head d_model", head=n_heads).contiguous()
+        return rearrange(weight, "(head d_head) d_model -> head d_head d_model", head=n_heads).to(self.engine.dtype)
 
     # Senders
 
-    def _output_weights(self, layer: int) -> HeadWeights:
-        """Returns the weights by which a layer's heads write, with the gain of any norm after attention folded in."""
-        block = self.blocks[layer]
-        weight, _ = affine(block.attn.o)
-        by_head = rearrange(
-            weight, "d_model (head d_head) -> head d_head d_model", head=self.engine.n_heads
-        ).contiguous()
-        if (norm := getattr(block, "ln1_post", None)) is None:
-            return by_head
-        return linear_part(norm, by_head.shape[-1], by_head.device)(by_head).to(by_head.dtype)
+    def _find_output_norm(self, layer: int) -> Callable[[Residual], Residual]:
+        """Returns the linear part of any norm after a layer's attention."""
+        engine = self.engine
+        if (norm := getattr(self.blocks[layer], "ln1_post", None)) is None:
+            return lambda outputs: outputs
+        return linear_part(engine.norm_of(norm), engine.d_model, engine.device)
 
     def _unscaled_head_outputs(self, layer: int, activations: Activations) -> Float[Tensor, "*pos head d_model"]:
         z = activations[hook_name("z", layer)]
-        return einsum(z, self.output_weights(layer), "... head d_head, head d_head d_model -> ... head d_model")
+        weight, _ = affine(self.blocks[layer].attn.o)
+        by_head = rearrange(weight.to(z.dtype), "d_model (head d_head) -> head d_head d_model", head=z.shape[-2])
+        outputs = einsum(z, by_head, "... head d_head, head d_head d_model -> ... head d_model")
+        return self._output_norm(layer)(outputs).to(z.dtype)
 
     def head_outputs(self, layer: int, activations: Activations) -> Float[Tensor, "*pos head d_model"]:
         """Returns each head's share of what attention adds. Any rescaling is that of the run, so the shares add up."""

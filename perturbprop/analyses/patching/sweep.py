@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
+from perturbprop.analyses.patching import noise_floor
 from perturbprop.analyses.patching.ablation import ablation_values
 from perturbprop.analyses.patching.exact import CellValues
 from perturbprop.analyses.patching.options import PatchOptions
@@ -30,8 +30,7 @@ from perturbprop.metrics.given import MetricLike, resolve_metrics
 from perturbprop.metrics.record import NOTHING_COMPARED, Term
 from perturbprop.progress import progress_bar
 
-# This is the engines' error in a metric, in nats or logits, by the model's dtype. A smaller gap is not divided by.
-_NOISE = frozendict({torch.float16: 1e-2, torch.bfloat16: 5e-2})
+# This is the engines' error in a metric in float32, in nats or logits. A smaller gap is not divided by.
 _FLOAT32_NOISE = 1e-3
 NO_COMPONENT = "this layer has no such component"
 MOST_ROWS = 5_000_000  # making and summarizing a table of this size takes about 5 GB
@@ -78,6 +77,7 @@ class PairValues(NamedTuple):
         places: Where it was patched.
         tokens: In a sweep by position, the clean token at each place.
         baselines: The values without any patch.
+        noise: How far rounding alone may move each metric.
         patched: The value of each cell.
         has_place: Whether a metric has a place. One that reads the end, or an answer, has places that others lack.
     """
@@ -86,6 +86,7 @@ class PairValues(NamedTuple):
     places: list[Place]
     tokens: list[str]
     baselines: Float[np.ndarray, "side metric"]
+    noise: Float[np.ndarray, " metric"]
     patched: CellValues
     has_place: Bool[np.ndarray, "place metric"]
 
@@ -101,6 +102,14 @@ class _Contribution(NamedTuple):
 
 def _trials_in(contributions: Iterable[_Contribution]) -> list[Trial]:
     return list(dict.fromkeys(contribution.trial for contribution in contributions))
+
+
+def _run_baselines(engine: Engine, trials: Sequence[Trial], procedure: Procedure) -> None:
+    if engine.is_native:
+        run_unpatched(engine, trials, [*procedure.kept_names, *noise_floor.KEPT_NAMES], with_perturbed=True)
+        noise_floor.measure_noise(engine, trials)
+    else:
+        run_unpatched(engine, trials, procedure.kept_names, with_perturbed=not procedure.runs_perturbed_side)
 
 
 class Sweep:
@@ -121,6 +130,7 @@ class Sweep:
         model.check(pairs)
         model.check(self.mean_over)
         self.metrics = resolve_metrics(metric, pairs)
+        self._noises: list[Float[np.ndarray, " metric"]] = []  # of each pair that has been measured
         self._check_positions()
         self._check_patterns_fit()
 
@@ -161,12 +171,14 @@ class Sweep:
                 trials = [trial for contributions in chunk for trial in _trials_in(contributions)]
                 for trial in trials:
                     trial.ablation_values = values_to_ablate_with(trial)
-                run_unpatched(engine, trials, procedure.kept_names, with_perturbed=not procedure.runs_perturbed_side)
+                _run_baselines(engine, trials, procedure)
                 values = dict(zip(trials, procedure.measure(trials), strict=True))
                 for trial in trials:
                     trial.runs = {}
                 for contributions in chunk:
-                    yield self._added_up(contributions, values)
+                    of_pair = self._added_up(contributions, values)
+                    self._noises.append(of_pair.noise)
+                    yield of_pair
                 bar.update(len(chunk))
 
     def _contributions(self, pair: Pair, engine: Engine) -> list[_Contribution]:
@@ -224,6 +236,7 @@ class Sweep:
         index_of_place = {place: index for index, place in enumerate(places)}
         n_targets = len(values[trials[0]])
         baselines = np.zeros((len(Side), len(self.metrics)))
+        measured_noise = np.zeros(len(self.metrics))
         patched = np.zeros((n_targets, len(places), len(self.metrics)))
         has_place = np.zeros((len(places), len(self.metrics)), dtype=bool)
         for metric_index, weight, trial, column in contributions:
@@ -233,25 +246,26 @@ class Sweep:
             term[:, own_places] = values[trial][..., column]
             patched[..., metric_index] += weight * term
             baselines[:, metric_index] += weight * trial.baselines[:, column]
+            measured_noise[metric_index] += abs(weight) * trial.noise[column]
             has_place[own_places, metric_index] = True
         tokens = _tokens_at(places, trials) if self.options.by_position is True else []
-        return PairValues(trials[0].prompt, places, tokens, baselines, patched, has_place)
+        noise = np.fmax(measured_noise, self._float32_noise(baselines))
+        return PairValues(trials[0].prompt, places, tokens, baselines, noise, patched, has_place)
 
-    # The result
-
-    def noise(self, engine: Engine, baselines: Float[np.ndarray, "side metric"]) -> Float[np.ndarray, " metric"]:
+    def _float32_noise(self, baselines: Float[np.ndarray, "side metric"]) -> Float[np.ndarray, " metric"]:
         """Returns the engine's error in each metric. For a user's function, that is relative to its own size."""
         clean, perturbed = np.abs(baselines)
         scale = np.where([metric.has_unknown_scale for metric in self.metrics], np.fmax(clean, perturbed), 1)
-        return _NOISE.get(engine.dtype, _FLOAT32_NOISE) * scale
+        return _FLOAT32_NOISE * scale
+
+    # The result
 
     def rows(
-        self, engine: Engine, values: PairValues, labels: Mapping[str, ArrayLike], is_absent: Sequence[bool] = (False,)
+        self, values: PairValues, labels: Mapping[str, ArrayLike], is_absent: Sequence[bool] = (False,)
     ) -> RowBlock:
         """Returns a pair's row for each target, place and metric.
 
         Args:
-            engine: The engine that measured it.
             values: Its values.
             labels: The columns that name each target.
             is_absent: Whether the model lacks each target.
@@ -267,7 +281,7 @@ class Sweep:
             perturbed=perturbed,
             patched=np.where(absent, np.nan, values.patched),
             direction=self.options.direction,
-            noise=self.noise(engine, values.baselines),
+            noise=values.noise,
             reason=np.select([absent, np.isnan(clean)], [NO_COMPONENT, NOTHING_COMPARED], ""),
         )
         if values.has_place.all():
@@ -289,13 +303,17 @@ class Sweep:
 
     def describe(self, engine: Engine, precision: str) -> dict[str, Any]:
         """Returns the `info` of the result."""
-        return {
+        info = {
             **self.model.describe(engine),
             "precision": precision,
             "protocol": self.pairs.protocol,
             "excluded": len(self.pairs.excluded),
             **self.options.model_dump(include={"direction", "ablation", "positions", "receivers"}),
         }
+        if engine.is_native:
+            floors = zip(self.metrics, np.mean(self._noises, axis=0), strict=True)
+            info["noise_floor"] = {metric.name: float(f"{floor:.2g}") for metric, floor in floors}
+        return info
 
 
 def _tokens_at(places: Iterable[Place], trials: Sequence[Trial]) -> list[str]:

@@ -48,6 +48,7 @@ class Trial:
         scored_columns: Their columns.
         runs: Each side's unpatched run, while the trial is being measured.
         baselines: Each metric's value on each side's unpatched run.
+        noise: How far rounding alone moves each metric, where that has been measured, and otherwise 0.
         ablation_values: For an ablation, each site's values by position.
     """
 
@@ -61,6 +62,7 @@ class Trial:
         self.scored_columns = [metrics.index(metric) for metric in self.scored]
         self.runs: dict[Side, Run] = {}
         self.baselines = np.full((len(Side), len(metrics)), np.nan)
+        self.noise = np.zeros(len(metrics))
         self.ablation_values: Mapping[str, Tensor] = {}
 
     # Where it is patched
@@ -232,5 +234,5 @@ def _perturbed_row(trial: Trial) -> Row:
 def _set_baselines(trial: Trial) -> None:
     for side, run in trial.runs.items():
         scoring = trial.scoring(side, run)
-        prediction = run.prediction.at(torch.from_numpy(scoring.read))
+        prediction = run.prediction.at(scoring.read)
         trial.baselines[side, trial.scored_columns] = scoring.score(prediction).cpu()

@@ -20,6 +20,7 @@ from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.batch import Batch, Row
 from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import ModelLike, as_model
+from perturbprop.engine.transfers import constant
 from perturbprop.errors import InputError, check_count
 from perturbprop.graph.sites import hook_names
 from perturbprop.inputs.pairs.pairs import Pairs
@@ -111,12 +112,13 @@ def _measure(
             control_rows.append(resuming(_with_control(word, control, engine.context), perturbed))
     control_states = _last_states(engine, control_rows, residuals)
 
-    reference = torch.stack(clean_states).double()
+    # The cosines are near 1, and so are taken in float64, on the CPU as MPS has none.
+    reference = torch.stack(clean_states).cpu().double()
     return len(words_by_pair), broadcast(
         **_word_columns([controlled for words in words_by_pair for controlled in words]),
         layer=np.arange(engine.n_layers),
-        distance=1 - F.cosine_similarity(reference, torch.stack(perturbed_states).double(), dim=-1),
-        control_distance=1 - F.cosine_similarity(reference, control_states.double(), dim=-1),
+        distance=1 - F.cosine_similarity(reference, torch.stack(perturbed_states).cpu().double(), dim=-1),
+        control_distance=1 - F.cosine_similarity(reference, control_states.cpu().double(), dim=-1),
     )
 
 
@@ -149,8 +151,8 @@ def _last_states(engine: Engine, rows: Sequence[Row], residuals: Sequence[str]) 
     def work(indices: Sequence[int], batch: Batch) -> dict[int, Tensor]:
         kept: dict[str, Tensor] = {}
         engine.forward(batch, keeping(residuals, kept))
-        members = torch.arange(len(indices))
-        last_columns = torch.tensor([row.length - 1 for row in batch.rows])
+        members = torch.arange(len(indices), device=engine.device)
+        last_columns = constant([row.length - 1 for row in batch.rows], engine.device)
         states = torch.stack([kept[name][members, last_columns] for name in residuals], dim=1)
         return dict(zip(indices, states, strict=True))
 

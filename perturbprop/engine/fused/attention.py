@@ -9,11 +9,11 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from perturbprop.engine.activations import Hook
-from perturbprop.engine.kv_cache import GrowingKVCache, Heads, KVCache
+from perturbprop.engine.kv_cache import Heads, KVCache
 
 # For these numbers of queries, PyTorch's CPU kernel computes the masked half of the scores as well.
 _BANDED_QUERY_COUNTS = range(48, 1025)
@@ -49,7 +49,7 @@ def attend_with_cache(kv_cache: KVCache, layer: int, q: Heads, k: Heads, v: Head
     """Returns each head's output, z, at new positions that also attend to the cached ones."""
     n_rows, n_new = q.shape[:2]
     has_one_prefix = len(kv_cache.prefixes) == 1 and kv_cache.mask is None
-    if has_one_prefix and kv_cache.width > 2 * n_new and not isinstance(kv_cache, GrowingKVCache):
+    if has_one_prefix and kv_cache.width > 2 * n_new:
         base = kv_cache.prefixes[0].base
         prefix_keys = base["keys", layer][: kv_cache.width]
         prefix_values = base["values", layer][: kv_cache.width]
@@ -57,11 +57,26 @@ def attend_with_cache(kv_cache: KVCache, layer: int, q: Heads, k: Heads, v: Head
 
     k = kv_cache.extended("keys", layer, k)
     v = kv_cache.extended("values", layer, v)
+    if n_new == 1:
+        return _attend_from_one_position(q, k, v, scale, kv_cache.mask)
     if kv_cache.mask is None:
         return attend(q, k, v, scale)
     is_padding = ~F.pad(kv_cache.mask[:n_rows], (0, n_new), value=True)
     mask = _causal_mask(n_new, k.shape[1], like=q).masked_fill(is_padding[:, None, None], -torch.inf)
     return _attend_with_sdpa(q, k, v, scale, mask)
+
+
+def _attend_from_one_position(
+    q: Heads, k: Heads, v: Heads, scale: float, is_real: Bool[Tensor, "batch cached"] | None
+) -> Heads:
+    """Attends as in a generation step. A group's heads count as the queries of its one key/value head.
+
+    That way the cache is read once and never repeated, and it is reading the cache that such a step waits for.
+    """
+    mask = None if is_real is None else F.pad(is_real[: len(q)], (0, 1), value=True)[:, None, None]
+    by_group = rearrange(q, "batch 1 (kv group) d -> batch kv group d", kv=k.shape[2])
+    z = F.scaled_dot_product_attention(by_group, k.transpose(1, 2), v.transpose(1, 2), mask, scale=scale)
+    return rearrange(z, "batch kv group d -> batch 1 (kv group) d")
 
 
 def _causal_mask(n_queries: int, n_keys: int, like: Tensor) -> Float[Tensor, "query key"]:
@@ -108,7 +123,7 @@ def _attend_in_bands(q: Heads, k: Heads, v: Heads, scale: float) -> Heads:
 
 
 def _attend_with_pattern(q: Heads, k: Heads, v: Heads, scale: float, pattern_hook: Hook) -> Heads:
-    """Attends through an explicit float32 pattern, which the hook may read or replace."""
+    """Attends through an explicit pattern, which the hook may read or replace."""
     n_queries = q.shape[1]
     n_keys = k.shape[1]
     group_size = q.shape[2] // k.shape[2]
@@ -119,10 +134,10 @@ def _attend_with_pattern(q: Heads, k: Heads, v: Heads, scale: float, pattern_hoo
     if group_size > 1:
         k = k.repeat_interleave(group_size, 1)
         v = v.repeat_interleave(group_size, 1)
-    scores = (q.float() * scale) @ k.float().mT
+    scores = (q * scale) @ k.mT
     scores.add_(_causal_mask(n_queries, n_keys, like=q))
     pattern = pattern_hook(scores.softmax(-1))
-    return (pattern.to(v.dtype) @ v).transpose(1, 2)
+    return (pattern @ v).transpose(1, 2)
 
 
 def _attend_to_shared_prefix(

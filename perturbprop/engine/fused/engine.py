@@ -17,7 +17,7 @@ from perturbprop.engine.base import Engine
 from perturbprop.engine.batch import Batch
 from perturbprop.engine.fused.attention import attend, attend_with_cache, rotate
 from perturbprop.engine.fused.weights import Block, read_norm
-from perturbprop.engine.kernels import Linear, pack_if_affordable
+from perturbprop.engine.kernels.linear import Linear, pack_if_affordable
 from perturbprop.engine.kv_cache import Heads
 from perturbprop.engine.unembedding import Unembedding
 from perturbprop.graph.sites import (
@@ -53,7 +53,10 @@ class _PassContext:
 
 
 class FusedEngine(Engine):
-    """An engine that computes the forward pass itself from the bridge's weights, and so can skip any part of it."""
+    """An engine that computes the forward pass itself from the bridge's weights, and so can skip any part of it.
+
+    It always computes in float32.
+    """
 
     name = "fused"
     mixes_stages = True
@@ -114,7 +117,9 @@ class FusedEngine(Engine):
         """
         rotary = None
         if self.rotary_embedding is not None:
-            rotary = self.rotary_embedding(self.embedding, batch.positions)
+            # The module reads only the dtype and the device of its first argument.
+            like = torch.empty(0, device=self.device)
+            rotary = self.call(self.rotary_embedding, like, batch.positions)
         context = _PassContext(batch, hooks, rotary, multiply)
         rows_by_stage = Counter(row.stage for row in batch.rows)
         # After the last attention, no position affects another, so those that no row and no hook reads can be dropped.
@@ -146,7 +151,7 @@ class FusedEngine(Engine):
         return output if drops_unread else batch.at_read(output)
 
     def _embed(self, context: _PassContext) -> Residual:
-        embedded = context.hooked(EMBEDDING, F.embedding(context.batch.tokens, self.embedding))
+        embedded = context.hooked(EMBEDDING, F.embedding(context.batch.tokens, self.embedding).float())
         if self.position_embedding is None:
             return embedded
         return embedded + self.position_embedding[context.batch.positions]

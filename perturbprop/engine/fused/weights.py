@@ -14,8 +14,9 @@ lazy from transformer_lens.model_bridge import TransformerBridge
 lazy from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
 lazy from transformers import PreTrainedConfig
 
-from perturbprop.engine.architecture import affine, hf_config, is_spread, placements
-from perturbprop.engine.kernels import Linear, gelu_tanh
+from perturbprop.engine.architecture import affine, hf_config, is_spread
+from perturbprop.engine.kernels.elementwise import gelu_tanh
+from perturbprop.engine.kernels.linear import Linear
 
 type TensorFunction = Callable[[Tensor], Tensor]
 
@@ -73,8 +74,8 @@ def unsupported_structure(bridge: TransformerBridge) -> str | None:
     for module in bridge.original_model.modules():
         if not _is_known(type(module), config.model_type):
             return f"it has an unknown submodule, {type(module).__name__}"
-    if is_spread(bridge) or len(placements(bridge)) > 1:
-        return "its weights are offloaded, or spread over several devices or dtypes"
+    if is_spread(bridge):
+        return "its weights are offloaded, or spread over several devices"
     layer_types = getattr(config, "layer_types", None) or ()
     if "sliding_attention" in layer_types:
         return "it uses a sliding window"
@@ -96,17 +97,16 @@ def _is_known(module_class: type[torch.nn.Module], family: str) -> bool:
 def read_norm(component: GeneralizedComponent) -> TensorFunction:
     """Returns the function that a LayerNorm or an RMSNorm computes."""
     module = component.original_component
-    # The parameters are cloned, since autograd refuses a tensor that was loaded in inference mode.
-    gain = module.weight.detach().clone()
+    # The parameters are copied, since autograd refuses a tensor that was loaded in inference mode.
+    gain = module.weight.detach().to(torch.float32, copy=True)
     if isinstance(module, torch.nn.LayerNorm):
-        bias = None if module.bias is None else module.bias.detach().clone()
+        bias = None if module.bias is None else module.bias.detach().to(torch.float32, copy=True)
         return lambda x: F.layer_norm(x, gain.shape, gain, bias, module.eps)
 
     def rms_norm(x: Tensor) -> Tensor:
-        x_float32 = x.float()
-        mean_square = torch.linalg.vector_norm(x_float32, dim=-1, keepdim=True).square() / len(gain)
-        normalized = x_float32 * (mean_square + module.variance_epsilon).rsqrt()
-        return normalized.to(x.dtype).mul_(gain)
+        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / len(gain)
+        normalized = x * (mean_square + module.variance_epsilon).rsqrt()
+        return normalized.mul_(gain)
 
     return rms_norm
 

@@ -7,20 +7,21 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 lazy from transformer_lens.model_bridge import TransformerBridge
 
-from perturbprop.engine.activations import Hooks, Run, spans_keys
+from perturbprop.engine.activations import Hooks, chained, spans_keys
 from perturbprop.engine.architecture import affine, all_modules, hf_config
-from perturbprop.engine.base import Engine, NextTokens
+from perturbprop.engine.base import Engine
 from perturbprop.engine.batch import Batch, Row
+from perturbprop.engine.hooks.fast_products import FastProducts
 from perturbprop.engine.hooks.instrumented import InstrumentedPass, ReachedUnembedding, SkippedBlocks
-from perturbprop.engine.kernels import FastProducts, pack_if_affordable
+from perturbprop.engine.kernels.linear import pack_if_affordable
 from perturbprop.engine.readout import LogitsReadout
 from perturbprop.engine.unembedding import CappedUnembedding, Unembedding
 from perturbprop.errors import InputError
-from perturbprop.graph.sites import hook_names
+from perturbprop.graph.sites import hook_name, hook_names
 lazy from perturbprop.engine.hooks.cache import as_hf_cache
 
 
@@ -40,22 +41,33 @@ class Shortcuts(NamedTuple):
 
 
 class HooksEngine(Engine):
-    """An engine that calls the model's own forward pass, and reaches its activations through hook points."""
+    """An engine that calls the model's own forward pass, and reaches its activations through hook points.
+
+    Args:
+        shortcuts: The work that may be skipped.
+        needs_whole_sequences: Whether the user has hooks that may address any position. There are no shortcuts then.
+    """
 
     name = "hooks"
 
     def __init__(
-        self, bridge: TransformerBridge, context: int, budget: int, shortcuts: Shortcuts, user_hooks: bool = False
+        self,
+        bridge: TransformerBridge,
+        context: int,
+        budget: int,
+        is_native: bool,
+        shortcuts: Shortcuts,
+        needs_whole_sequences: bool = False,
     ) -> None:
-        super().__init__(bridge, context, budget)
+        super().__init__(bridge, context, budget, is_native)
         self.shortcuts = shortcuts
-        self.user_hooks = user_hooks
+        self.needs_whole_sequences = needs_whole_sequences
         self.products = FastProducts(all_modules(bridge))
         self._hook_points = bridge.hook_dict
 
         if shortcuts.stops_at_unembedding:
             self.logit_scale = bridge.adapter.output_logits_scale()
-            self.readout = _read_unembedding(bridge)
+            self.readout = _read_unembedding(bridge, self.device)
         else:
             self.readout = LogitsReadout(self.d_vocab)
 
@@ -93,20 +105,20 @@ class HooksEngine(Engine):
             try:
                 logits = self._call_model(batch, hooks)
             except ReachedUnembedding as reached:
-                return batch.at_read(reached.unembedding_input.to(self.device)) * self.logit_scale
+                return batch.at_read(reached.unembedding_input.to(self.device)).float() * self.logit_scale
             return batch.at_read(logits.to(self.device))
 
+        skipped = None
+        if first_layer := batch.rows[0].first_layer:
+            residual = batch.base_activation("resid_pre", first_layer, slice(0, len(batch.rows)))
+            # The bases' residuals already hold what a user's hook adds between these blocks. Such a hook acts again,
+            # on the skipped blocks' output, so the residuals are set once more after it.
+            stand_in = residual.clone()
+            output = (stand_in, None) if self.shortcuts.blocks_return_tuples else stand_in
+            skipped = SkippedBlocks(list(self.bridge.blocks)[:first_layer], output)
+            hooks = chained({hook_name("resid_pre", first_layer): lambda _: residual}, hooks)
         unembedding = self.bridge.unembed.original_component if self.shortcuts.stops_at_unembedding else None
-        return self._with_hooks(forward, batch, hooks, self._skipped_blocks(batch), unembedding)
-
-    def _skipped_blocks(self, batch: Batch) -> SkippedBlocks | None:
-        """Returns the blocks before the first one that any row needs, or None if the pass needs them all."""
-        first_layer = batch.rows[0].first_layer
-        if first_layer == 0:
-            return None
-        residual = batch.base_activation("resid_pre", first_layer, slice(0, len(batch.rows)))
-        output = (residual, None) if self.shortcuts.blocks_return_tuples else residual
-        return SkippedBlocks(list(self.bridge.blocks)[:first_layer], output)
+        return self._with_hooks(forward, batch, hooks, skipped, unembedding)
 
     def _call_model(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch pos vocab"]:
         if not self.shortcuts.resumes:
@@ -156,28 +168,31 @@ class HooksEngine(Engine):
             names_by_point[self._hook_points[name]].append(name)
         point_hooks = {point: partial(apply_hooks, point_names) for point, point_names in names_by_point.items()}
 
-        result = InstrumentedPass(point_hooks, self.products, skipped, unembedding).run(forward)
+        result = InstrumentedPass(point_hooks, self.widening or self.products, skipped, unembedding).run(forward)
         if never_called:
             raise InputError(f"TransformerLens never calls this model's {min(never_called)}: choose another site.")
         return result
 
-    def _decode_unresumable(self, runs: Sequence[Run]) -> Iterator[NextTokens]:
+    def decode_unresumable(self, rows: Sequence[Row]) -> Iterator[Int[Tensor, " batch"]]:
         """Decodes with the model's own cache where it has one, as a model with recurrent layers may."""
-        may_use_own_cache = not self.user_hooks and not self.shortcuts.resumes and hf_config(self.bridge) is not None
-        if may_use_own_cache:
-            batch = Batch.of([Row(run.tokens, patches=run.patches) for run in runs], self.device)
+        may_use_own_cache = not self.needs_whole_sequences and not self.shortcuts.resumes
+        if may_use_own_cache and hf_config(self.bridge) is not None:
+            batch = Batch.of(rows, self.device)
             prefill = partial(self.bridge, batch.tokens, return_type="logits_and_cache", use_cache=True)
             logits, cache = self._with_hooks(prefill, batch, batch.patch_hooks())
             if cache is not None:
                 while True:
                     tokens = self.finite(logits[:, -1:]).argmax(-1).to(self.device)
-                    yield tokens
-                    logits = self.bridge(tokens, past_key_values=cache)
-        yield from super()._decode_unresumable(runs)
+                    yield tokens[:, 0]
+                    logits = self._with_hooks(partial(self.bridge, tokens, past_key_values=cache), batch, {})
+        yield from super().decode_unresumable(rows)
 
 
-def _read_unembedding(bridge: TransformerBridge) -> Unembedding:
+def _read_unembedding(bridge: TransformerBridge, device: torch.device) -> Unembedding:
     weight, bias = affine(bridge.unembed)
+    # In a model that is spread over several devices, the outputs are gathered on the first.
+    weight = weight.to(device)
+    bias = None if bias is None else bias.to(device)
     cap = getattr(bridge.cfg, "output_logits_soft_cap", None)
     if cap is not None and cap > 0:
         return CappedUnembedding(weight, bias, cap)

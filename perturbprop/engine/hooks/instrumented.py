@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
 lazy from transformer_lens.hook_points import HookPoint
 
 from perturbprop.engine.activations import Hook
-from perturbprop.engine.borrowing import AttachedHooks, then_undo
+from perturbprop.engine.borrowing import AttachedHooks, BorrowedMode, then_undo
 
 
 class ReachedUnembedding(Exception):
@@ -40,7 +39,7 @@ class InstrumentedPass:
 
     Args:
         hooks: The hook for each of some of TransformerLens's hook points.
-        products: The faster matrix products to use.
+        mode: Decides how the model's operations are computed.
         skipped: The blocks that are not run, if any.
         unembedding: If given, the pass ends before this module, by raising `ReachedUnembedding`.
     """
@@ -48,12 +47,12 @@ class InstrumentedPass:
     def __init__(
         self,
         hooks: Mapping[HookPoint, Hook],
-        products: TorchFunctionMode,
+        mode: BorrowedMode,
         skipped: SkippedBlocks | None = None,
         unembedding: torch.nn.Module | None = None,
     ) -> None:
         self.hooks = hooks
-        self.products = products
+        self.mode = mode
         self.skipped = skipped
         self.unembedding = unembedding
         self.thread = threading.get_ident()
@@ -80,13 +79,10 @@ class InstrumentedPass:
                 vars(block)["forward"] = partial(self._skip_block, block.forward, self.skipped.output)
         if self.unembedding is not None:
             self.unembedding.register_forward_pre_hook(self._stop_pass)
-        self.products.__enter__()
-        return forward()
+        return self.mode.run(forward)
 
     def _detach(self) -> None:
         """Undoes whichever changes have been made. It is safe to call again."""
-        if _get_current_function_mode() is self.products:
-            self.products.__exit__(None, None, None)
         self.earlier_hooks.remove_newer()
         for block, forward in self.earlier_forwards.items():
             if forward is None:

@@ -15,7 +15,9 @@ from torch import Tensor
 from perturbprop.engine.base import Engine
 from perturbprop.engine.batch import Batch, Row
 from perturbprop.engine.fused.engine import FusedEngine
-from perturbprop.engine.kernels import Linear, bfloat16_is_faster, in_bfloat16
+from perturbprop.engine.kernels.linear import Linear
+from perturbprop.engine.kernels.onednn import bfloat16_is_faster
+from perturbprop.engine.low_precision.products import in_bfloat16
 from perturbprop.engine.low_precision.readout import Int8Unembedding, NearbyReadout
 from perturbprop.engine.memory import FLOAT32_BYTES
 
@@ -29,7 +31,8 @@ _NARROWEST_MODEL = 256
 class LowPrecision:
     """Holds low-precision copies of an engine's weights, each made when it is first needed.
 
-    It lasts only as long as the engine's session, so no copy can go stale.
+    Weights that are stored in bfloat16 serve as they are. The copies last only as long as the engine's session, so
+    no copy can go stale.
 
     Args:
         engine: The engine whose weights are copied.
@@ -44,13 +47,14 @@ class LowPrecision:
     @classmethod
     def of(cls, engine: Engine, precision: str) -> LowPrecision | None:
         """Returns None if the user turned low precision off, the engine cannot use it, or it would not pay here."""
-        if precision == "float32":
-            return None
-        if not isinstance(engine, FusedEngine) or engine.dtype != torch.float32:
+        if precision in ("float32", "native") or not isinstance(engine, FusedEngine):
             return None
         if precision == "bfloat16":
             return cls(engine, forced=True)
-        if engine.device.type == "cpu" and engine.d_model >= _NARROWEST_MODEL and bfloat16_is_faster():
+        pays_off = engine.device.type == "cpu" and engine.d_model >= _NARROWEST_MODEL and bfloat16_is_faster()
+        weights = [weight for linear in engine.block_linears for weight in linear.weights]
+        n_copied = sum(weight.numel() for weight in weights if weight.dtype != torch.bfloat16)
+        if pays_off and n_copied * torch.bfloat16.itemsize <= engine.budget:
             return cls(engine, forced=False)
         return None
 
@@ -75,7 +79,7 @@ class LowPrecision:
 
     @cached_property
     def unembedding(self) -> Int8Unembedding:
-        final_gain = self.engine.bridge.ln_final.original_component.weight.detach().abs()
+        final_gain = self.engine.bridge.ln_final.original_component.weight.detach().float().abs()
         return Int8Unembedding(self.engine.readout, final_gain)
 
 

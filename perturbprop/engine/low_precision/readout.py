@@ -17,8 +17,11 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from perturbprop.engine.kernels import LOG2_E, UINT8_ZERO, Int8Map, exp_below_max_, in_int8, quantize
+from perturbprop.engine.kernels.elementwise import LOG2_E, exp_below_max_
+from perturbprop.engine.kernels.onednn import UINT8_ZERO, Int8Map
+from perturbprop.engine.low_precision.products import in_int8, quantize
 from perturbprop.engine.readout import Prediction, Summary
+from perturbprop.engine.transfers import as_index
 from perturbprop.engine.unembedding import Unembedding
 
 # How many tokens the sample of the vocabulary has.
@@ -54,7 +57,7 @@ class Int8Unembedding:
     """Prepares the unembedding for 8-bit products with changes of the output.
 
     Args:
-        exact: The unembedding in float32.
+        exact: The unembedding that computes in float32.
         final_gain: The absolute gains of the final norm, which stand in for the size of each output dimension.
 
     Attributes:
@@ -69,12 +72,13 @@ class Int8Unembedding:
         self.exact = exact
         # About 4,096 evenly spaced tokens are enough for the standard deviation.
         stride = 1 + len(exact.weight) // 4096
-        self.logit_spread = exact.weight[::stride].std(0)
+        self.logit_spread = exact.weight[::stride].float().std(0)
         # The floors keep a dimension that is nearly unused from being scaled without bound.
         output_size = final_gain.clamp_min(final_gain.mean() / 100)
         weight_size = self.logit_spread.clamp_min(self.logit_spread.mean() / 1000)
         self.balance = (output_size / weight_size).sqrt()
-        self.mean_weight = exact.weight.mean(0)
+        chunk_sums = [chunk.float().sum(0) for chunk in exact.weight.split(exact.chunk_size)]
+        self.mean_weight = torch.stack(chunk_sums).sum(0) / len(exact.weight)
 
     def quantize_rows(self, weight: Float[Tensor, "token d_model"]) -> Int8Map:
         """Returns the 8-bit map of some tokens' rows of the unembedding. It gives logits in bits, for `exp2`."""
@@ -160,10 +164,7 @@ class NearbyReadout:
         return torch.zeros_like(is_within).scatter_(1, order, ~is_within)
 
     def _change(self, output: Outputs, positions: Positions) -> _Change:
-        first = int(positions[0])
-        last = int(positions[-1])
-        are_consecutive = last - first == len(positions) - 1
-        index = slice(first, last + 1) if are_consecutive else positions
+        index = as_index(positions, output.device)
         difference = output - self.known_output[index]
         logsumexp = self.known_logsumexp[index] + (difference * self.known_gradient[index]).sum(-1)
         return _Change(difference, index, logsumexp)

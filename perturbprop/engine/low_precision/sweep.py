@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from perturbprop.engine.batch import Batch, Row
-from perturbprop.engine.kernels import Linear
+from perturbprop.engine.kernels.linear import Linear
 from perturbprop.engine.low_precision.differences import InputAndOutput, LowPrecision, Neighbourhood
 from perturbprop.engine.scoring import Scoring
 

@@ -40,6 +40,11 @@ class ModelSource:
     def is_loaded(self) -> bool:
         return not isinstance(self.model, str)
 
+    @property
+    def loaded_as(self) -> str:
+        """The settings that, together with a checkpoint, decide which function the model computes."""
+        return f"dtype {self.options.get('dtype', 'as given')}, precision {self.options['precision']}"
+
     def load(self) -> Model:
         source = self._location(self.model) if isinstance(self.model, str) else self.model
         return replace(load_model(source, **self.options), name=self.name)
@@ -95,7 +100,7 @@ def _loaded_source(settings: StudySettings, given: ModelLike) -> ModelSource:
     model = as_model(given)
     if isinstance(settings.revisions, list):
         raise InputError(f"{model.name} is already loaded, so it has no other revisions: give its Hub name.")
-    if "dtype" in settings.model_fields_set and settings.dtype != model.dtype:
+    if settings.dtype not in ("auto", model.dtype):
         raise InputError(
             f"{model.name} is loaded in {model.dtype}, and is used as it is: drop dtype={settings.dtype!r}."
         )

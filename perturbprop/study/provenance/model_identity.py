@@ -8,7 +8,8 @@ import numpy as np
 import torch
 lazy from transformers import PretrainedConfig
 
-from perturbprop.engine.architecture import has_user_hooks, hf_config, input_device, stop_tokens, user_hooks
+from perturbprop.engine.architecture import has_user_hooks, hf_config, stop_tokens, user_hooks
+from perturbprop.engine.base import Engine
 from perturbprop.engine.model import Model
 from perturbprop.inputs.vocabulary import Tokenization
 from perturbprop.study.provenance.digests import digest
@@ -18,7 +19,7 @@ type Identity = dict[str, Any]  # a model's record in the manifest
 
 # These parts of two identities must be equal. Each has the words for a difference in it.
 _EXACT_PARTS = frozendict(
-    dtype="another dtype",
+    dtype="another arithmetic",
     weights="other weights",
     config="another config",
     tokenizer="another tokenizer",
@@ -45,7 +46,7 @@ def identify(model: Model) -> Identity:
             "architecture": getattr(config, "model_type", "transformer_lens"),
             "layers": model.n_layers,
             "heads": model.n_heads,
-            "dtype": model.dtype,
+            "dtype": engine.precision,  # of the arithmetic, since how the weights are stored changes no result
             "weights": model.weight_hash(),
             "config": {} if config is None else _changed_settings(config),
             "tokenizer": _tokenizer_digest(model),
@@ -54,7 +55,7 @@ def identify(model: Model) -> Identity:
             "stop_tokens": sorted(stop_tokens(bridge)),
             "hooks": hooks,
             "compatibility_mode": bool(bridge.compatibility_mode),
-            "probe": _probe(model),
+            "probe": _probe(model, engine),
             "ran": [f"{engine.name} engine, {engine.device}, {engine.precision}"],
         }
 
@@ -66,6 +67,9 @@ def differences(known: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[
             continue
         if part == "config":
             yield f"{words} ({', '.join(_differing_keys(known[part], found[part]))})"
+        elif part == "dtype":
+            precision = "auto" if known[part] == "float32" else "native"
+            yield f"{words} ({found[part]}, not the {known[part]} of precision={precision!r})"
         else:
             yield f"{words} ({found[part]}, not {known[part]})"
     if known.get("probe") and found["probe"] and not _probes_agree(known["probe"], found["probe"]):
@@ -114,7 +118,7 @@ def _hooks_digest(model: Model) -> str | None:
     return Fingerprint(attached, f"hook on {model.name}").digest if attached else None
 
 
-def _probe(model: Model) -> dict[str, Any] | None:
+def _probe(model: Model, engine: Engine) -> dict[str, Any] | None:
     """Returns the log-probabilities of fixed tokens. They show changes that no digest does, such as a new `forward`."""
     ordinary = model.vocabulary.ordinary
     ordinary = ordinary[ordinary < model.bridge.cfg.d_vocab]
@@ -122,7 +126,7 @@ def _probe(model: Model) -> dict[str, Any] | None:
     evenly_spaced = np.linspace(0, len(ordinary) - 1, length).astype(int)
     tokens = torch.from_numpy(ordinary[evenly_spaced])
     try:
-        logits = model.bridge(tokens[None].to(input_device(model.bridge)))[0].float().cpu()
+        logits = engine.plain_logits(tokens).cpu()
     except IndexError, RuntimeError:
         if has_user_hooks(model.bridge):
             return None  # the hook was written for the user's prompts, and has its own digest
@@ -131,7 +135,7 @@ def _probe(model: Model) -> dict[str, Any] | None:
     if not log_probabilities.isfinite().all():
         return None  # the analyses report an overflow, with its remedy
     # Devices round differently, and rounding grows with the logits, which reach 1,000 in Pythia.
-    relative_rounding = 2e-4 if model.dtype == "float32" else 5e-2
+    relative_rounding = 5e-2 if engine.is_native else 2e-4
     return {
         "values": [round(value, 6) for value in log_probabilities.tolist()],
         "rounding": relative_rounding * float(logits.abs().max()),

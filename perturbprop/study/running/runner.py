@@ -101,7 +101,7 @@ def _is_same_commit(source: ModelSource, known: Mapping[str, Any]) -> bool:
     """A Hub commit never changes, so a finished model need not be loaded to know it. Its remote code can change."""
     if not known.get("commit") or source.is_loaded or source.options["trust_remote_code"]:
         return False
-    return source.options["dtype"] == known["dtype"] and source.commit() == known["commit"]
+    return source.loaded_as == known.get("loaded_as") and source.commit() == known["commit"]
 
 
 def _check_one_tokenizer(plan: Plan, writer: Writer, executor: Executor) -> None:

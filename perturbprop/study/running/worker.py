@@ -41,7 +41,11 @@ def perform(job: Job, work: WorkItem | None) -> WorkResult:
         if job.id not in _LOADED:
             release_model()
             model = job.source.load()
-            origin = {"revision": job.source.options.get("revision"), "commit": job.source.commit()}
+            origin = {
+                "revision": job.source.options.get("revision"),
+                "commit": job.source.commit(),
+                "loaded_as": job.source.loaded_as,
+            }
             _LOADED[job.id] = model, origin | identify(model)
         model, identity = _LOADED[job.id]
         if work is None:

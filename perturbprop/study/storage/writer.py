@@ -161,6 +161,7 @@ class Writer(Store):
         if identity["commit"]:
             record["revision"] = identity["revision"]
             record["commit"] = identity["commit"]
+            record["loaded_as"] = identity["loaded_as"]
         self.manifest.models[name] = record
         if record != known or not self.has_saved:
             self.save()
