@@ -1,6 +1,8 @@
 import argparse
 import os
 from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
 
 os.environ.setdefault("TQDM_DISABLE", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -9,8 +11,9 @@ import perturbprop as pp
 from benchmarks.harness import BENCHMARKS, MISSED, RANDOM_WEIGHTS, describe_machine
 from perturbprop.inputs.files.texts import select_as_paper
 
-for module in ("architectures", "attacks", "circuits", "interfaces", "levels", "limits", "studies", "sweeps", "tasks"):
-    import_module(f"benchmarks.{module}")  # which registers its benchmarks
+for module in iter_modules([Path(__file__).parent]):
+    if module.name not in ("__main__", "nnsight_sweep"):
+        import_module(f"benchmarks.{module.name}")  # which registers its benchmarks
 
 parser = argparse.ArgumentParser(description="Exits with 1 if a target is missed. Run nothing else beside it.")
 parser.add_argument(

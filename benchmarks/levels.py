@@ -121,10 +121,10 @@ def copying(texts):
 
     theirs = 72 * timed(lambda: [unfactored(0, 0), unfactored(11, 3)])[0]
     for protocol in ("paper", "aligned"):
-        circuits = OVCircuits(bridge, protocol)
-        report_speedup(
-            protocol, timed(lambda c=circuits: [c.copied(layer, tokens) for layer in range(12)])[0], theirs, 12
-        )
+        with model.session() as engine:
+            circuits = OVCircuits(engine, protocol)
+            ours, _ = timed(lambda c=circuits: [c.copied(layer, tokens) for layer in range(12)])
+        report_speedup(protocol, ours, theirs, 12)
 
 
 @benchmark

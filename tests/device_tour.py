@@ -2,15 +2,19 @@
 
 import copy
 import gc
-import tempfile
+from collections import Counter
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 import perturbprop as pp
-from tests.models import save_tiny, tiny_hf, tokenizer
+from perturbprop.engine import transfers
+from perturbprop.results.base import Result
+from tests.models import tiny_hf, tokenizer
 from tests.simulated_device import METER, NAME
 
 
@@ -36,9 +40,11 @@ def circuit(model, pairs):
     return pp.find_circuit(model, pairs, verify=4, steps=2)
 
 
-def numbers_in(result, order=None):
-    frame = result.to_frame()
-    return (frame.sort_values(order) if order else frame).select_dtypes("number").to_numpy(float, na_value=np.nan)
+def numbers_in(result):
+    table = result.to_frame() if isinstance(result, Result) else result
+    if isinstance(table, pd.DataFrame):
+        return table.select_dtypes("number").to_numpy(float, na_value=np.nan)
+    return np.asarray(table)
 
 
 def patching(*metric, **options):
@@ -73,15 +79,69 @@ TOUR = {
     "patch: answers": lambda model: pp.patch(model, questions(model), "logit_diff", layers=1),
     "patch: bfloat16": patching(precision="bfloat16", layers=1),
     "propagation": lambda model: pp.propagation(model, passages(model)[0]),
-    "shortlist_ablation": lambda model: pp.shortlist_ablation(model, pp.load_texts("sample")[:1], [2, 3], max_tokens=8),
+    "shortlist_ablation": lambda model: pp.shortlist_ablation(
+        model, pp.load_texts("sample")[:1], [2, 3], max_tokens=8
+    ).frame.drop(columns="seconds"),
     "word_recovery": lambda model: pp.word_recovery(model, passages(model)),
 }
 
 
+def broken_rules():
+    """Returns which of some things that a GPU refuses, the simulated device refuses too."""
+    tensor = torch.ones(3, device=NAME)
+    attempts = {
+        "adding": lambda: tensor + tensor,
+        "mixing": lambda: tensor + torch.ones(3),
+        "float64": tensor.double,
+        "numpy": tensor.numpy,
+        "too much memory": lambda: torch.empty(METER.capacity, dtype=torch.uint8, device=NAME),
+    }
+    refused = []
+    for name, attempt in attempts.items():
+        try:
+            attempt()
+        except RuntimeError, TypeError:
+            refused.append(name)
+    return refused
+
+
+def under_tf32(api):
+    """Returns the engine, the error of a sweep, and that of the user's own pass after it, while TF32 is on."""
+    model, on_cpu = model_on.__wrapped__(NAME, "llama"), model_on("cpu", "llama")
+    tokens = torch.arange(300, 320)[None]
+    if api == "old":
+        torch.backends.cuda.matmul.allow_tf32 = True
+    else:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        found, expected = (pp.patch(one, passages(one)) for one in (model, on_cpu))
+        outside = model.bridge(tokens.to(NAME)).cpu() - on_cpu.bridge(tokens)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    error = (found.frame["patched"] - expected.frame["patched"]).abs().max()
+    return found.info["engine"], error, float(outside.detach().abs().max())
+
+
+def with_little_memory():
+    """Returns some results on a device that has far less memory than the budget says, and on the CPU."""
+
+    def numbers(model):
+        swept = pp.patch(model, passages(model, 4))
+        written = pp.evaluate(model, questions(model, 12, choices=False), generate=20)
+        return [*swept.frame["patched"], *written.frame["answer_perturbed"].str.len()]
+
+    model = pp.load_model(model_on(NAME, "llama"), memory_gb=1)
+    gc.collect()
+    whole_capacity, METER.capacity = METER.capacity, METER.allocated + 2 * 2**20
+    try:
+        return numbers(model), numbers(model_on("cpu", "llama"))
+    finally:
+        METER.capacity = whole_capacity
+
+
 def on_both_devices(call, kind, dtype):
     """Returns a call's numbers on the simulated device, and on the CPU."""
-    results = [TOUR[call](model_on(device, kind, dtype)) for device in (NAME, "cpu")]
-    return [numbers_in(result) if hasattr(result, "info") and hasattr(result, "plot") and hasattr(result, "save") else np.asarray(result) for result in results]
+    return [numbers_in(TOUR[call](model_on(device, kind, dtype))) for device in (NAME, "cpu")]
 
 
 # Work that grows with `size`, and still fits in one batch.
@@ -91,26 +151,60 @@ GROWING = {
     "estimated places": lambda model, size: pp.patch(
         model, passages(model, 1, 8 * size), by_position=True, method="attribution"
     ),
-    "edges": lambda model, size: pp.find_circuit(model, passages(model), steps=2, verify=6 * size),
+    "edges": lambda model, size: pp.find_circuit(model, passages(model, 1, 8), steps=2, verify=6 * size),
     "sets of edges": lambda model, size: pp.faithfulness(
-        model, passages(model), "kl", circuit(model, passages(model)), sizes=list(range(100, 100 + 30 * size, 10))
+        model, passages(model), "kl", circuit(model, passages(model)), sizes=list(range(100, 100 + 20 * size, 5))
     ),
     "compared pairs": lambda model, size: pp.compare(model, passages(model, 2 * size), generate=2),
     "patched pairs": lambda model, size: pp.patch(model, passages(model, 2 * size, 8), heads=[(1, 1)]),
     "questions": lambda model, size: pp.evaluate(model, questions(model, 2 * size)),
     "written answers": lambda model, size: pp.evaluate(model, questions(model, 2 * size, choices=False), generate=2),
     "steps": lambda model, size: pp.evaluate(model, questions(model, choices=False), generate=1 + 2 * size),
+    "estimated pairs": lambda model, size: pp.patch(model, passages(model, 2 * size, 8), method="attribution"),
     "words": lambda model, size: pp.word_recovery(model, passages(model, 2 * size, 12)),
 }
 
 
+class Costs(NamedTuple):
+    uploads: Counter
+    waits: Counter
+
+
 def costs(work, kind, size):
     """Returns the uploads and the waits of some work, by line of source."""
-    from perturbprop.engine import transfers
-
     model = model_on(NAME, kind)
-    with model.session():
-        transfers._uploaded_once.cache_clear()
+    GROWING[work](model, 1)  # so that what is done once for a model or a process is not counted
+    transfers._uploaded_once.cache_clear()
     METER.reset()
     GROWING[work](model, size)
-    return METER.uploads, METER.waits
+    return Costs(METER.uploads, METER.waits)
+
+
+# Work that would take several times `BUDGET` if it were done at once.
+BUDGET = 16 * 2**20
+LARGE = {
+    "compare": lambda model: pp.compare(model, passages(model, 24, 48), generate=8),
+    "evaluate: choices": lambda model: pp.evaluate(model, questions(model, 96)),
+    "evaluate: written": lambda model: pp.evaluate(model, questions(model, 48, choices=False), generate=40),
+    "faithfulness": lambda model: pp.faithfulness(
+        model, passages(model, 2, 32), "kl", circuit(model, passages(model, 1, 8))
+    ),
+    "find_circuit": lambda model: pp.find_circuit(model, passages(model, 4, 32), verify=20),
+    "head_scores": lambda model: pp.head_scores(model, passages(model, 24, 64)),
+    "hotflip": lambda model: pp.hotflip(model, pp.load_texts("sample")[:1], 0.05, max_tokens=48),
+    "patch": lambda model: pp.patch(model, passages(model, 12, 32), heads=[0, 1]),
+    "patch: neurons": lambda model: pp.patch(model, passages(model, 6, 32), component="neuron", method="integrated"),
+    "patch: generation": lambda model: pp.patch(model, passages(model, 1, 32), "generation_divergence", generate=24),
+    "word_recovery": lambda model: pp.word_recovery(model, passages(model, 32, 64)),
+}
+
+
+def peak_bytes(work, kind):
+    """Returns the most memory that some work takes on the device, apart from the weights."""
+    shape = {"num_hidden_layers": 6, "num_attention_heads": 16, "hidden_size": 128, "intermediate_size": 512}
+    model = pp.load_model(model_on(NAME, kind, "bfloat16", **shape), memory_gb=BUDGET / 2**30)
+    gc.collect()
+    METER.reset()
+    weights = METER.allocated
+    LARGE[work](model)
+    return METER.peak - weights

@@ -128,7 +128,7 @@ def _check_operands(name, arguments, options):
                 METER.wait()
         elif is_index:
             METER.upload(is_blocking=True)
-        elif value.ndim > 0 or name in _INDEXING and value is arguments[0]:
+        elif value.ndim > 0 or (name in _INDEXING and value is arguments[0]):
             raise RuntimeError(f"{name} expected all tensors to be on the same device.")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.batch import Row
+from perturbprop.engine.memory import KEPT_SHARE
 from perturbprop.inputs.pairs.pair import common_prefix
 
 # Kept runs are read again at once, so holding more than this many floats of them only spends memory.
@@ -33,7 +34,7 @@ def samples_at_once(
     prefix: Run | None,
     names: Sequence[str],
     runs_per_sample: int = 2,
-    budget_share: float = 1,
+    budget_share: float = KEPT_SHARE,
 ) -> int:
     """Returns how many samples to hold at a time.
 
@@ -43,7 +44,7 @@ def samples_at_once(
         prefix: The run of what they all begin with.
         names: The activations that each run keeps.
         runs_per_sample: How many runs of each sample are held together.
-        budget_share: The share of the memory budget that they may take, with the passes that make them.
+        budget_share: The share of the memory budget that they may take.
     """
     floats_per_sample = runs_per_sample * engine.kept_floats(max(lengths), names)
     mean_length = sum(lengths) // len(lengths)

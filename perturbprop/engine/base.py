@@ -29,7 +29,7 @@ from perturbprop.engine.architecture import (
 from perturbprop.engine.arithmetic.buffers import exact_buffers
 from perturbprop.engine.arithmetic.widening import Widening
 from perturbprop.engine.batch import Batch, Row
-from perturbprop.engine.memory import FLOAT32_BYTES, in_batches
+from perturbprop.engine.memory import FLOAT32_BYTES, WORKING_SHARE, in_batches
 from perturbprop.engine.planning import BatchSizeRule, plan_batches
 from perturbprop.engine.readout import Prediction, Readout
 from perturbprop.engine.scoring import Scoring, score_batch
@@ -193,7 +193,7 @@ class Engine(ABC):
 
     # Memory and batches
 
-    def fitting(self, floats: int, share: float = 1) -> int:
+    def fitting(self, floats: int, share: float = WORKING_SHARE) -> int:
         """Returns how many items of `floats` floats each fit in a share of the memory budget, and at least 1."""
         item_bytes = FLOAT32_BYTES * max(1, floats)
         return max(1, int(share * self.budget) // item_bytes)
@@ -324,21 +324,19 @@ class Engine(ABC):
         return _in_order(self.batched(rows, work))
 
     def score(
-        self, rows: Sequence[Row], scorings: Sequence[Scoring], positions: int | None = None
+        self, rows: Sequence[Row], scorings: Sequence[Scoring], most_rows: BatchSizeRule | None = None
     ) -> list[Float[np.ndarray, " score"]]:
         """Runs each row, and returns its scores. They are copied off the device once for each batch.
 
         Args:
             rows: The sequences to run.
             scorings: One scoring for each row.
-            positions: The most positions that one batch may run, if the caller needs a lower limit than the engine's.
+            most_rows: Limits a batch, if the caller needs a lower limit than the engine's.
         """
 
         def batch_size(length: int, start: int) -> int:
             size = self.batch_size(length, start)
-            if positions:
-                size = min(size, max(1, positions // (length - start)))
-            return size
+            return size if most_rows is None else min(size, most_rows(length, start))
 
         def work(indices: Sequence[int], batch: Batch) -> dict[int, np.ndarray]:
             output = self.forward(batch, {})
@@ -362,7 +360,9 @@ class Engine(ABC):
         def batch_size(length: int, start: int) -> int:
             # The backward pass needs what every layer computed, and not only one layer's share.
             graph_floats = self.n_layers * (length - start) * (32 * self.d_model + 3 * self.n_heads * length)
-            for_memory = self.fitting(graph_floats + self.working_floats(length, start))
+            # Each named activation has a gradient, which is copied once, and the last batch's may still be held.
+            named_floats = 4 * self.kept_floats(length - start, names)
+            for_memory = self.fitting(graph_floats + named_floats + self.working_floats(length, start))
             return min(self.batch_size(length, start), for_memory)
 
         def work(indices: Sequence[int], batch: Batch) -> list[tuple[int, BackwardPass]]:

@@ -142,6 +142,15 @@ class Batch:
         rows = torch.arange(len(values), device=values.device)[:, None]
         return values[rows, self._read_columns]
 
+    def places(
+        self, positions_by_row: Sequence[tuple[int, Int[np.ndarray, " _chosen"]]]
+    ) -> tuple[Int[np.ndarray, " entry"], Int[np.ndarray, " entry"]]:
+        """Returns the row and the column in the batch of each of some rows' positions."""
+        rows, positions = zip(*positions_by_row, strict=True)
+        counts = [len(chosen) for chosen in positions]
+        starts = np.repeat([self.rows[row].start for row in rows], counts)
+        return np.repeat(rows, counts), np.concatenate(positions) - starts
+
     def base_activation(self, activation: str, layer: int, rows: slice) -> Float[Tensor, "rows pos *width"]:
         """Returns an activation of some rows as their bases kept it, from each row's start on and padded with zeros."""
         example = self.prefixes[0].base[activation, layer]

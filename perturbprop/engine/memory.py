@@ -15,6 +15,10 @@ MIB = 2**20
 GIB = 2**30
 FLOAT32_BYTES = 4
 
+# The runs that an analysis holds may take this share of the budget, and the pass in progress takes the rest.
+KEPT_SHARE = 0.5
+WORKING_SHARE = 1 - KEPT_SHARE
+
 # On the CPU, a larger budget than this makes nothing faster, apart from long generations of a large model.
 _USUAL_CPU_BUDGET = 3 * GIB // 2
 _CGROUP_ROOT = Path("/sys/fs/cgroup")

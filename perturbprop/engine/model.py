@@ -28,9 +28,9 @@ from perturbprop.engine.fused.engine import FusedEngine
 from perturbprop.engine.hooks.engine import HooksEngine, Shortcuts
 from perturbprop.engine.hooks.positionwise import hooks_are_positionwise
 from perturbprop.engine.kernels.onednn import limit_kernel_caches
+from perturbprop.engine.kernels.products import product
 from perturbprop.engine.memory import GIB, default_budget, process_heap
 from perturbprop.engine.probe import Probe
-from perturbprop.engine.kernels.products import product
 from perturbprop.engine.transfers import upload
 from perturbprop.errors import InputError, check_choice
 from perturbprop.inputs.pairs.pair import Pair

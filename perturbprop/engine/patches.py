@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
@@ -50,13 +49,12 @@ class Patch(NamedTuple):
         for row, patch in placed:
             by_hook_and_source[patch.node.hook, id(patch.source)].append((row, patch))
         groups = list(by_hook_and_source.values())
-        indices = [index for same_source in groups for index in _indices(same_source, batch)]
-        uploaded = batched(upload_together(indices, batch.tokens.device), len(_Indices._fields), strict=True)
+        uploaded = upload_together([_indices(same_source, batch) for same_source in groups], batch.tokens.device)
 
         by_hook = defaultdict(list)
-        for same_source, own_indices in zip(groups, uploaded, strict=True):
+        for same_source, indices in zip(groups, uploaded, strict=True):
             _, patch = same_source[0]
-            by_hook[patch.node.hook].append(_Copy(patch.node.site, patch.source, _Indices(*own_indices)))
+            by_hook[patch.node.hook].append(_Copy(patch.node.site, patch.source, indices))
         return {name: partial(_apply_patches, copies) for name, copies in by_hook.items()}
 
 
@@ -83,15 +81,10 @@ def by_position(site: Site, values: Tensor) -> Tensor:
 
 
 def _indices(placed: PlacedPatches, batch: Batch) -> _Indices[np.ndarray]:
-    rows, patches = zip(*placed, strict=True)
-    counts = [len(patch.positions) for patch in patches]
-    starts = np.repeat([batch.rows[row].start for row in rows], counts)
-    return _Indices(
-        rows=np.repeat(rows, counts),
-        columns=np.concatenate([patch.positions for patch in patches]) - starts,
-        source_positions=np.concatenate([patch.source_positions for patch in patches]),
-        heads_or_neurons=np.repeat([patch.node.number or 0 for patch in patches], counts),
-    )
+    rows, columns = batch.places([(row, patch.positions) for row, patch in placed])
+    source_positions = np.concatenate([patch.source_positions for _, patch in placed])
+    numbers = np.concatenate([np.full(len(patch.positions), patch.node.number or 0) for _, patch in placed])
+    return _Indices(rows, columns, source_positions, numbers)
 
 
 def _apply_patches(copies: Sequence[_Copy], activation: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class Summary(NamedTuple):
 
     Attributes:
         logsumexp: The logsumexp of the logits, which is the logarithm of the softmax's normalizer.
-        argmax: The likeliest token, if it was asked for.
+        argmax: The likeliest token, if it was asked for. In a `Prediction` it is on the host, where tokens are decoded.
         gradient: The gradient of `logsumexp` with respect to the output, if it was asked for.
     """
 
@@ -71,6 +71,8 @@ class Readout(ABC):
         def summarize() -> Summary:
             with torch.no_grad():
                 summary = self.summarize(output.detach(), argmax, gradient or output.requires_grad)
+            if summary.argmax is not None:
+                summary = summary._replace(argmax=summary.argmax.cpu())
             if output.requires_grad and summary.gradient is not None:
                 # This term is zero, but it gives autograd the gradient that the pass has already computed.
                 tangent = (summary.gradient * (output - output.detach())).sum(-1)
@@ -141,7 +143,7 @@ class Prediction:
             logsumexp, argmax, gradient = self.summary
             return Summary(
                 logsumexp=logsumexp[row, index],
-                argmax=None if argmax is None else argmax[row, index],
+                argmax=None if argmax is None else argmax[row, positions],
                 gradient=None if gradient is None else gradient[row, index, :],
             )
 

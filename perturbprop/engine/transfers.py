@@ -1,17 +1,18 @@
-"""Sends indices and tokens from the host to the model's device.
+"""Sends indices and tokens to the model's device, and fetches results from it.
 
 A plain `.to(device)` makes the host wait until a GPU has done all the work that is queued for it. So does indexing a
-GPU's tensor with a NumPy array or a CPU tensor. The functions here do not wait, and they send as seldom as they can.
+GPU's tensor with a NumPy array or a CPU tensor. The uploads here do not wait. A download has to, so many share one.
 """
 
-from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Int
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 _REMEMBERED_UPLOADS = 1024
 
@@ -23,10 +24,11 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=is_safe)
 
 
-def upload_together(arrays: Sequence[Int[np.ndarray, " _n"]], device: torch.device) -> list[Int[Tensor, " _n"]]:
-    """Returns several lists of indices on a device, from one transfer."""
+def upload_together(tree: Any, device: torch.device) -> Any:
+    """Returns nested lists and tuples of flat NumPy arrays of indices as tensors on a device, from one transfer."""
+    arrays, structure = tree_flatten(tree)
     joined = upload(np.concatenate(arrays), device)
-    return list(joined.split([len(array) for array in arrays]))
+    return tree_unflatten(joined.split([len(array) for array in arrays]), structure)
 
 
 def constant(integers: ArrayLike | Tensor, device: torch.device) -> Int[Tensor, "*shape"]:
@@ -55,3 +57,15 @@ def as_index(positions: ArrayLike | Tensor, device: torch.device) -> slice | Int
 def select(values: Tensor, positions: ArrayLike | Tensor) -> Tensor:
     """Returns `values[positions]`, for positions that are on the host. The result may be a view."""
     return values[as_index(positions, values.device)]
+
+
+def download[Tree](tree: Tree) -> Tree:
+    """Returns nested lists, tuples and dicts with all their float32 tensors on the host, from one transfer."""
+    leaves, structure = tree_flatten(tree)
+    remote = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.device.type != "cpu"}
+    if not remote:
+        return tree
+    joined = torch.cat([tensor.flatten() for tensor in remote.values()]).cpu()
+    pieces = joined.split([tensor.numel() for tensor in remote.values()])
+    local = {key: piece.view(tensor.shape) for (key, tensor), piece in zip(remote.items(), pieces, strict=True)}
+    return tree_unflatten([local.get(id(leaf), leaf) for leaf in leaves], structure)

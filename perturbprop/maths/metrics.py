@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from rapidfuzz.distance import Levenshtein
 from torch import Tensor
@@ -20,14 +19,19 @@ def kept_dimensions(clean: Float[Tensor, "*batch pos d"], drop: int) -> Float[Te
     return torch.ones_like(spread).scatter_(-1, spread.topk(drop, dim=-1).indices, 0.0)
 
 
-def centred_gram(points: Float[Tensor, "*batch pos d"], debiased: bool) -> Float[Tensor, "*batch pos pos"]:
-    """Returns the Gram matrix, centred so that the inner product of two of them is proportional to their HSIC.
+def gram_matrix(points: Float[Tensor, "*batch pos d"]) -> Float[Tensor, "*batch pos pos"]:
+    """Returns the inner products of the points, about their mean."""
+    points = points - points.mean(-2, keepdim=True)
+    return points @ points.mT
+
+
+def centred_gram(gram: Float[Tensor, "*batch pos pos"], debiased: bool) -> Float[Tensor, "*batch pos pos"]:
+    """Returns a `gram_matrix`, centred so that the inner product of two of them is proportional to their HSIC.
 
     With `debiased` this is the U-centring of Székely and Rizzo (2014), which gives the unbiased HSIC of Song
-    et al. (2012). The products are float32; the cancelling sums are float64, on the CPU as MPS has none.
+    et al. (2012). The sums cancel, and so are taken in float64.
     """
-    points = points - points.mean(-2, keepdim=True)
-    gram = (points @ points.mT).cpu().double()
+    gram = gram.to(torch.float64, copy=True)
     if not debiased:
         return gram
     n = gram.shape[-1]
@@ -63,7 +67,7 @@ def twonn(points: Float[Tensor, "n d"]) -> float:
 
     Repeats of a point are dropped, since r1 = 0 has no logarithm. With under three distinct points it is missing.
     """
-    cloud = points.cpu().double()
+    cloud = points.double()
     if len(cloud) < 3:
         return math.nan
     cloud = cloud - cloud.mean(0)
@@ -88,9 +92,8 @@ def span_entropy(
     Keys are first summed into the spans that end at `ends`. Row t of the spans is divided by ln(t + 1), so
     `first` is at least 1.
     """
-    n_tokens = int(ends[-1]) + 1
-    if n_tokens == len(ends):  # every span is one token
-        rows = pattern[..., first:n_tokens, :n_tokens].float()
+    if pattern.shape[-1] == len(ends):  # every span is one token
+        rows = pattern[..., first:, :].float()
     else:
         rows = merge_keys(pattern.index_select(-2, ends[first:]).float(), ends)
     # The floor makes 0 ln 0 come out as 0.
@@ -102,5 +105,5 @@ def merge_keys(rows: Float[Tensor, "*batch key"], ends: Int[Tensor, " span"]) ->
     """Sums attention into the spans that end at `ends`. Keys after the last end are left out."""
     keys = torch.arange(rows.shape[-1], device=rows.device)
     span_of_key = torch.searchsorted(ends.contiguous(), keys)
-    membership = F.one_hot(span_of_key, len(ends) + 1)[:, :-1]
+    membership = span_of_key[:, None] == torch.arange(len(ends), device=rows.device)
     return rows @ membership.to(rows.dtype)

@@ -13,6 +13,7 @@ from perturbprop.maths.ranges import FRACTION, NEGATIVE, POSITIVE, SHARE
 from perturbprop.metrics.answers import answer_logprob_terms, logit_diff_terms
 from perturbprop.metrics.record import Metric, Positions, Scores
 lazy from perturbprop.engine.readout import Prediction
+lazy from perturbprop.engine.transfers import upload
 lazy from perturbprop.inputs.pairs.pair import Pair, Side
 lazy from perturbprop.maths.metrics import text_distance
 lazy from perturbprop.metrics.scored_run import ScoredRun
@@ -69,7 +70,7 @@ def _divergence(prediction: Prediction, run: ScoredRun) -> Scores:
     likeliest = prediction.argmax
     rows = likeliest.reshape(-1, likeliest.shape[-1]).tolist()
     distances = [text_distance(clean_text, decode(row)) for row in rows]
-    return torch.tensor(distances, device=likeliest.device).reshape(likeliest.shape[:-1])
+    return upload(torch.tensor(distances).reshape(likeliest.shape[:-1]), prediction.output.device)
 
 
 def _generation_divergence(pair: Pair, clean: list[int], other: list[int], stop_tokens: Set[int]) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.batch import Row
+from perturbprop.engine.transfers import upload
 
 
 class ForcedAnswers:
@@ -52,7 +53,7 @@ def answer_log_probabilities(
     """
     outputs, output_of_token = _predicting_outputs(engine, prefills, answer_sets)
     answers = [ids for answer_set in answer_sets for ids in answer_set.answers]
-    tokens = torch.tensor([token for ids in answers for token in ids], device=outputs.device)
+    tokens = upload(np.array([token for ids in answers for token in ids]), outputs.device)
 
     readout = engine.readout
     step = min(engine.batch_positions, engine.fitting(readout.working_floats))
@@ -101,4 +102,4 @@ def _predicting_outputs(
             if branch:
                 output_of_token += add(next(branch_outputs))
     joined = torch.cat(outputs).float()
-    return joined, torch.tensor(output_of_token, device=joined.device)
+    return joined, upload(np.array(output_of_token), joined.device)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from perturbprop.maths.metrics import centred_gram, gram_alignment, span_entropy, text_distance, twonn
+from perturbprop.maths.metrics import centred_gram, gram_alignment, gram_matrix, span_entropy, text_distance, twonn
 from tests import oracle
 
 
 def linear_cka(x, y, debiased=True):
-    return gram_alignment(centred_gram(x, debiased), centred_gram(y, debiased))
+    return gram_alignment(centred_gram(gram_matrix(x), debiased), centred_gram(gram_matrix(y), debiased))
 
 
 def gaussian(*shape, seed=0):

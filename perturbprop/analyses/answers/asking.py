@@ -19,7 +19,7 @@ from perturbprop.analyses.shared_prefixes import resuming, run_common_prefix, sa
 from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.generation import CACHE_SHARE, Prompt, generate
-from perturbprop.engine.memory import in_batches
+from perturbprop.engine.memory import KEPT_SHARE, in_batches
 from perturbprop.inputs.pairs.pair import Pair, Side
 from perturbprop.inputs.pairs.pairs import Pairs
 from perturbprop.metrics.teacher_forcing import ForcedAnswers, answer_log_probabilities
@@ -93,7 +93,7 @@ class Examiner:
                 self._write(by_sample, bar)
         else:
             with progress_bar(len(by_sample), "evaluate", progress, "question") as bar:
-                for n_samples, _ in self._prefills(by_sample, budget_share=1):
+                for n_samples, _ in self._prefills(by_sample, KEPT_SHARE):
                     bar.update(n_samples)
         return [list(map(_row, questions)) for questions in self.questions]
 

@@ -82,7 +82,7 @@ def faithfulness(
             usual_sizes = [len(rankings["given"])]
         chosen_sizes = _checked_sizes(options.sizes or usual_sizes, rankings)
         rankings["random"] = np.random.default_rng(seed).permutation(np.argwhere(graph.all_edges))
-        kept = {(name, size): _pruned(graph, order[:size]) for name, order in rankings.items() for size in chosen_sizes}
+        kept = {(name, size): order[:size] for name, order in rankings.items() for size in chosen_sizes}
         frame = _run_sets(sweep, stream, kept, progress)
     return Faithfulness(frame, {**sweep.describe(engine, engine.precision), "rank": next(iter(rankings))})
 
@@ -102,23 +102,28 @@ def _pruned(graph: Graph, edges: Ranking) -> EdgeMask:
 
 
 def _run_sets(
-    sweep: Sweep, stream: ResidualStream, kept: Mapping[tuple[str, int], EdgeMask], progress: bool
+    sweep: Sweep, stream: ResidualStream, kept: Mapping[tuple[str, int], Ranking], progress: bool
 ) -> pd.DataFrame:
     """Returns each pair's row for each set of kept edges, which are given by their ranking's name and their size."""
     graph = stream.graph
     # Small random sets are all pruned to nothing, so equal sets share one run.
     index_of_set: dict[bytes, int] = {}
     targets: list[Target] = []
-    for edges in kept.values():
-        if edges.tobytes() not in index_of_set:
-            index_of_set[edges.tobytes()] = len(targets)
+    target_of_set = []
+    counts = []
+    for ranked in kept.values():
+        edges = _pruned(graph, ranked)
+        key = np.packbits(edges).tobytes()
+        if key not in index_of_set:
+            index_of_set[key] = len(targets)
             patched = graph.all_edges & ~edges
             targets.append((patched,) if patched.any() else ())
-    target_of_set = [index_of_set[edges.tobytes()] for edges in kept.values()]
+        target_of_set.append(index_of_set[key])
+        counts.append(edges.sum())
     labels = {
         "rank": np.array([name for name, _ in kept]),
         "size": np.array([size for _, size in kept]),
-        "edges": np.array([edges.sum() for edges in kept.values()]),
+        "edges": np.array(counts),
     }
 
     all_values = sweep.run(stream.engine, exact_edge_procedure(stream, targets, "faithfulness"), progress)

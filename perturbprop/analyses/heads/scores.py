@@ -21,7 +21,7 @@ from perturbprop.engine.architecture import NO_ATTENTION
 from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.memory import in_batches
 from perturbprop.engine.model import Model, ModelLike, as_model
-from perturbprop.engine.transfers import constant
+from perturbprop.engine.transfers import constant, download
 from perturbprop.errors import check_count
 from perturbprop.graph.sites import hook_names
 from perturbprop.inputs.files.passages import Texts
@@ -136,7 +136,7 @@ def _attention_at_distances(
 
     def measure(batch: Sequence[Tokens]) -> list[Float[Tensor, "distance head"]]:
         runs = engine.run(batch, names)
-        return [torch.stack([mean_attention(run, distance) for distance in distances]).cpu() for run in runs]
+        return download([torch.stack([mean_attention(run, distance) for distance in distances]) for run in runs])
 
     longest = max(map(len, sequences))
     batch_size = min(engine.batch_size(longest), engine.fitting(engine.kept_floats(longest, names)))

@@ -1,6 +1,7 @@
 """Measures what a perturbation does to each head's attention."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from perturbprop.analyses.row_blocks import RowBlock, broadcast
 from perturbprop.engine.activations import Run
 from perturbprop.engine.architecture import NO_ATTENTION
 from perturbprop.engine.base import Engine
+from perturbprop.engine.transfers import constant
 from perturbprop.inputs.pairs.pair import Pair, Side
 from perturbprop.maths.metrics import span_entropy
 from perturbprop.metrics.record import NOTHING_COMPARED
@@ -23,19 +25,21 @@ def mean_entropy(pair: Pair, side: Side, run: Run, engine: Engine) -> Float[Tens
     entropy by that alone. The first span is left out, since it can attend only to itself.
     """
     rows = pair.compared_rows
-    span_ends = pair.alignment[: rows.stop, side].to(engine.device)
+    span_ends = pair.alignment[: rows.stop, side]
     first_row = max(1, rows.start)
     entropy = torch.full((engine.n_layers, engine.n_heads), math.nan, device=engine.device)
     if first_row < len(span_ends):
+        n_tokens = int(span_ends[-1]) + 1
+        span_ends = constant(span_ends, engine.device)
         for layer in engine.attention_layers:
-            entropy[layer] = span_entropy(run["pattern", layer], span_ends, first_row).mean(-1)
-    return entropy.cpu()
+            pattern = run["pattern", layer][:, :n_tokens, :n_tokens]
+            entropy[layer] = span_entropy(pattern, span_ends, first_row).mean(-1)
+    return entropy
 
 
-def measure_attention(pair: Pair, clean: Run, perturbed: Run, engine: Engine) -> RowBlock:
-    """Returns a pair's row for each head."""
-    before = mean_entropy(pair, Side.CLEAN, clean, engine)
-    after = mean_entropy(pair, Side.PERTURBED, perturbed, engine)
+def attention_rows(pair: Pair, entropies: Sequence[Float[Tensor, "layer head"]], engine: Engine) -> RowBlock:
+    """Returns a pair's row for each head, from each side's `mean_entropy`."""
+    before, after = entropies
     layers = np.arange(engine.n_layers)[:, None]
     lacks_attention = ~np.isin(layers, engine.attention_layers)
     return broadcast(

@@ -6,19 +6,32 @@ from collections.abc import Sequence, Set
 from perturbprop.analyses.row_blocks import RowBlock, broadcast
 from perturbprop.engine.activations import Run
 from perturbprop.inputs.pairs.pair import Pair, Side
-from perturbprop.metrics.record import NOTHING_COMPARED, Metric
+from perturbprop.metrics.record import NOTHING_COMPARED, Metric, Scores
 from perturbprop.metrics.scored_run import ScoredRun
 from perturbprop.metrics.table import BEHAVIOR
 
+type BehaviorScores = dict[tuple[str, Side], Scores]  # by a metric's name and a side
 
-def measure_behavior(
-    pair: Pair, runs: Sequence[Run], continuations: Sequence[list[int]], stop_tokens: Set[int]
+
+def behavior_scores(pair: Pair, runs: Sequence[Run]) -> BehaviorScores:
+    """Returns the values of the metrics that read predictions, and that find any to read, from each side's run."""
+    scores = {}
+    for metric in BEHAVIOR:
+        for side in [Side.PERTURBED] if metric.is_distance else Side:
+            if metric.score and len(positions := metric.reads(pair, side)):
+                scored = ScoredRun(pair, side, runs[Side.CLEAN].prediction)
+                scores[metric.name, side] = metric.score(runs[side].prediction.at(positions), scored)
+    return scores
+
+
+def behavior_row(
+    pair: Pair, scores: BehaviorScores, continuations: Sequence[list[int]], stop_tokens: Set[int]
 ) -> RowBlock:
     """Returns a pair's one row of behavior.
 
     Args:
         pair: The pair.
-        runs: The run of each side.
+        scores: Its `behavior_scores`.
         continuations: The greedy continuation of each side, or nothing if none were generated.
         stop_tokens: The tokens that end a continuation.
     """
@@ -26,10 +39,7 @@ def measure_behavior(
     def value(metric: Metric, side: Side) -> float:
         if metric.of_continuations and continuations:
             return metric.of_continuations(pair, continuations[Side.CLEAN], continuations[side], stop_tokens)
-        if metric.score and len(positions := metric.reads(pair, side)):
-            scored = ScoredRun(pair, side, runs[Side.CLEAN].prediction)
-            return float(metric.score(runs[side].prediction.at(positions), scored))
-        return math.nan
+        return float(scores.get((metric.name, side), math.nan))
 
     columns = {}
     for metric in BEHAVIOR:

@@ -6,21 +6,24 @@ from typing import NamedTuple
 
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from perturbprop.analyses.conditions import checked_conditions, count_excluded, in_order_of
-from perturbprop.analyses.levels.attention import measure_attention
-from perturbprop.analyses.levels.behavior import measure_behavior
+from perturbprop.analyses.levels.attention import attention_rows, mean_entropy
+from perturbprop.analyses.levels.behavior import BehaviorScores, behavior_row, behavior_scores
 from perturbprop.analyses.levels.dimension import PointClouds
 from perturbprop.analyses.levels.disruption import UNPAIRED
-from perturbprop.analyses.levels.geometry import Residuals
+from perturbprop.analyses.levels.geometry import GeometryMeasures, Residuals, States, geometry_rows
 from perturbprop.analyses.levels.options import LEVELS, CompareOptions, Level
 from perturbprop.analyses.levels.result import Comparison
 from perturbprop.analyses.row_blocks import RowBlock, RowBlocks
 from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.generation import Prompt, generate
-from perturbprop.engine.memory import in_batches
+from perturbprop.engine.memory import KEPT_SHARE, in_batches
 from perturbprop.engine.model import ModelLike, as_model
+from perturbprop.engine.transfers import download
 from perturbprop.errors import InputError, as_list, check_choice
 from perturbprop.graph.sites import hook_names
 from perturbprop.inputs.pairs.pair import Pair, Side
@@ -120,6 +123,15 @@ class _Measured(NamedTuple):
     block: RowBlock
 
 
+class _PairMeasures(NamedTuple):
+    """What each chosen level computes of one pair on the model's device. A whole batch's are downloaded at once."""
+
+    behavior: BehaviorScores | None = None
+    entropies: list[Float[Tensor, "layer head"]] | None = None
+    geometry: GeometryMeasures | None = None
+    points: Sequence[States] = ()
+
+
 class _Comparer:
     """Runs batches of passages under every condition, and measures the chosen levels on them."""
 
@@ -151,8 +163,12 @@ class _Comparer:
     def _batch_size(self, pairs: Sequence[Pair]) -> int:
         longest_by_side = [max(len(pair.tokens[side]) for pair in pairs) for side in Side]
         floats_per_pair = sum(self.engine.kept_floats(length, self.kept_names) for length in longest_by_side)
+        if self.residuals:
+            # Each pair has three Gram matrices in every layer, and copies of the clean states and of a cloud's points.
+            length = longest_by_side[Side.CLEAN]
+            floats_per_pair += 3 * self.engine.n_layers * length * (length + self.engine.d_model)
         for_speed = self.engine.batch_positions * len(pairs) // sum(len(pair.clean_tokens) for pair in pairs)
-        return min(self.engine.fitting(floats_per_pair), max(1, for_speed))
+        return min(self.engine.fitting(floats_per_pair, KEPT_SHARE), max(1, for_speed))
 
     def measure(self, samples: Sequence[int]) -> tuple[int, list[_Measured]]:
         """Returns how many samples were measured, and their rows under every condition."""
@@ -186,17 +202,31 @@ class _Comparer:
             continuations.update(zip(waiting, written, strict=True))
             clean_continuations.update((clean, continuations[clean]) for clean, _ in runs_by_pair)
 
-        for pair, both in zip(pairs, runs_by_pair, strict=True):
-            if "behavior" in self.levels:
+        on_device = [self._on_device(index, pair, both) for pair, both in zip(pairs, runs_by_pair, strict=True)]
+        for pair, both, measures in zip(pairs, runs_by_pair, download(on_device), strict=True):
+            if measures.behavior is not None:
                 continued = [continuations[run] for run in both] if self.generate else []
-                yield _Measured("behavior", index, measure_behavior(pair, both, continued, self.engine.stop_tokens))
-            if "attention" in self.levels:
-                yield _Measured("attention", index, measure_attention(pair, *both, self.engine))
-            if self.residuals:
-                geometry, propagation = self.residuals.measure(pair, *both)
+                row = behavior_row(pair, measures.behavior, continued, self.engine.stop_tokens)
+                yield _Measured("behavior", index, row)
+            if measures.entropies is not None:
+                yield _Measured("attention", index, attention_rows(pair, measures.entropies, self.engine))
+            if measures.geometry is not None:
+                geometry, propagation = geometry_rows(pair, measures.geometry)
                 yield _Measured("geometry", index, geometry)
                 yield _Measured("propagation", index, propagation)
-                self.clouds.add(index, pair, both, self.residuals)
+                self.clouds.add(index, pair, measures.points)
+
+    def _on_device(self, index: int, pair: Pair, runs: Sequence[Run]) -> _PairMeasures:
+        measures = _PairMeasures()
+        if "behavior" in self.levels:
+            measures = measures._replace(behavior=behavior_scores(pair, runs))
+        if "attention" in self.levels:
+            measures = measures._replace(entropies=[mean_entropy(pair, side, runs[side], self.engine) for side in Side])
+        if self.residuals:
+            geometry = self.residuals.measure(pair, *runs)
+            points = self.clouds.points(index, pair, runs, self.residuals)
+            measures = measures._replace(geometry=geometry, points=points)
+        return measures
 
 
 def _as_key(tokens: Tokens) -> bytes:

@@ -44,14 +44,14 @@ class PointCloud:
         self.size = len(chosen)
         # For each sample, these hold its chosen positions on each side, and once it has been run, their states.
         self.positions = {pair.sample: chosen[chosen[:, 0] == pair.sample, 1:].T for pair in pairs}
-        self.states: dict[int, list[States]] = {}
+        self.states: dict[int, Sequence[States]] = {}
         self.result: RowBlock | None = None
 
-    def add(self, pair: Pair, runs: Sequence[Run], residuals: Residuals) -> None:
-        """Takes this pair's points. The last pair of the group sets `result`, and frees them."""
+    def add(self, pair: Pair, states: Sequence[States]) -> None:
+        """Takes this pair's points on each side. The last pair of the group sets `result`, and frees them."""
         if self.result is not None:
             return
-        self.states[pair.sample] = [residuals.states(runs[side], self.positions[pair.sample][side]) for side in Side]
+        self.states[pair.sample] = states
         if len(self.states) < len(self.pairs):
             return
         clean = self._dimensions(Side.CLEAN)
@@ -107,16 +107,22 @@ class PointClouds:
         self.open: dict[tuple[int, _Group], PointCloud] = {}
         self.measured: dict[_Group, dict[Hashable, Dimensions]] = defaultdict(dict)
 
-    def add(self, condition_index: int, pair: Pair, runs: Sequence[Run], residuals: Residuals) -> None:
-        """Gives a pair's points to its group's cloud."""
+    def points(self, condition_index: int, pair: Pair, runs: Sequence[Run], residuals: Residuals) -> list[States]:
+        """Returns each side's states at the positions that the pair's cloud needs, or nothing if it is in no cloud."""
         group = self.group_of.get(pair.sample)
         if group is None:
-            return
+            return []
         if (condition_index, group) not in self.open:
             condition = self.conditions[condition_index]
             pairs = [condition[sample] for sample in group if sample in condition]
             self.open[condition_index, group] = PointCloud(group[0] // GROUP_SIZE, pairs, self.measured[group])
-        self.open[condition_index, group].add(pair, runs, residuals)
+        positions = self.open[condition_index, group].positions[pair.sample]
+        return [residuals.states(runs[side], positions[side]) for side in Side]
+
+    def add(self, condition_index: int, pair: Pair, points: Sequence[States]) -> None:
+        """Gives a pair's `points`, on the host, to its cloud."""
+        if points:
+            self.open[condition_index, self.group_of[pair.sample]].add(pair, points)
 
     def pop_finished(self) -> list[tuple[int, RowBlock]]:
         """Returns the condition's index and the rows of each cloud that has become whole since the last call."""

@@ -17,12 +17,13 @@ from perturbprop.analyses.levels.token_figures import FARTHEST
 from perturbprop.analyses.row_blocks import RowBlock, broadcast
 from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine, Tokens
+from perturbprop.engine.transfers import as_index
 from perturbprop.errors import InputError
 from perturbprop.graph.sites import FINAL_NORM, hook_names
 from perturbprop.inputs.files.texts import unrelated_text
 from perturbprop.inputs.pairs.pair import Pair, Side
 from perturbprop.inputs.vocabulary import Tokenization
-from perturbprop.maths.metrics import centred_gram, cosine, gram_alignment, kept_dimensions
+from perturbprop.maths.metrics import centred_gram, cosine, gram_alignment, gram_matrix, kept_dimensions
 
 FEWEST_POSITIONS = 16  # with fewer points than this, CKA and the dimension are mostly noise
 
@@ -31,15 +32,29 @@ type DimensionMask = Float[Tensor, "layer 1 d_model"]
 type Grams = Float[Tensor, "layer pos pos"]
 
 
+class Likeness(NamedTuple):
+    """What says how like the clean states some others are, at the compared positions."""
+
+    grams: Grams | None  # the others' own, or None if there are too few positions for CKA
+    cosines: Float[Tensor, "layer pos"]
+
+
+class GeometryMeasures(NamedTuple):
+    """All of a pair's geometry that is computed on the model's device."""
+
+    clean_grams: Grams | None
+    perturbed: Likeness
+    unrelated: Likeness
+
+
 class _CleanSide(NamedTuple):
     """All that a pair's measures need of the clean run and the unrelated text, at the positions `compared`."""
 
     compared: Int[Tensor, "n 2"]
     mask: DimensionMask
     states: States
-    grams: Grams | None  # None if there are too few positions for CKA
-    cka_floor: Float[Tensor, " layer"]
-    cosine_floor: Float[Tensor, "layer pos"]
+    grams: Grams | None
+    unrelated: Likeness
 
 
 class Residuals:
@@ -62,8 +77,7 @@ class Residuals:
 
     def states(self, run: Run, positions: Int[Tensor, " pos"]) -> States:
         """Returns a copy of a run's residuals at some positions, which are in increasing order."""
-        are_consecutive = len(positions) > 0 and int(positions[-1] - positions[0]) == len(positions) - 1
-        rows = slice(int(positions[0]), int(positions[-1]) + 1) if are_consecutive else positions  # a slice is faster
+        rows = as_index(positions, self.engine.device)
         return torch.stack([run.activations[name][rows] for name in self.names]).float()
 
     @cached_property
@@ -90,14 +104,6 @@ class Residuals:
             positions = torch.arange(1, len(clean.tokens))
         return kept_dimensions(self.states(clean, positions), self.drop_dimensions)
 
-    def _grams(self, states: States) -> Grams:
-        return centred_gram(states, self.protocol == "aligned")
-
-    def _cka(self, clean_grams: Grams | None, states: States) -> Float[Tensor, " layer"]:
-        if clean_grams is None:
-            return torch.full((len(states),), math.nan, dtype=torch.float64)
-        return gram_alignment(clean_grams, self._grams(states))
-
     def _clean_side(self, pair: Pair, clean: Run) -> _CleanSide:
         """The next condition often compares the same positions, so the last answer is kept while the run lives."""
         known = self._clean_sides.get(clean)
@@ -106,33 +112,50 @@ class Residuals:
         mask = self.dimension_mask(pair, clean)
         states = self.states(clean, pair.compared[:, Side.CLEAN]).mul_(mask)
         unrelated = self.unrelated_states(pair.compared[:, Side.PERTURBED]).mul_(mask)
-        grams = self._grams(states) if len(pair.compared) >= FEWEST_POSITIONS else None
-        cosine_floor = cosine(states, unrelated).cpu()
-        side = _CleanSide(pair.compared, mask, states, grams, self._cka(grams, unrelated), cosine_floor)
+        side = _CleanSide(pair.compared, mask, states, _grams(states), _likeness(states, unrelated))
         self._clean_sides[clean] = side
         return side
 
-    def measure(self, pair: Pair, clean: Run, perturbed: Run) -> tuple[RowBlock, RowBlock]:
-        """Returns the pair's rows of the tables `geometry` and `propagation`."""
+    def measure(self, pair: Pair, clean: Run, perturbed: Run) -> GeometryMeasures:
+        """Does the part of a pair's measures that needs its states."""
         clean_side = self._clean_side(pair, clean)
         states = self.states(perturbed, pair.compared[:, Side.PERTURBED]).mul_(clean_side.mask)
-        cka = self._cka(clean_side.grams, states)
-        cosines = cosine(clean_side.states, states).cpu()
-        reason = ""
-        if clean_side.grams is None:
-            reason = f"CKA needs {FEWEST_POSITIONS} compared positions"
-        elif cka.isnan().any():
+        return GeometryMeasures(clean_side.grams, _likeness(clean_side.states, states), clean_side.unrelated)
+
+
+def _grams(states: States) -> Grams | None:
+    return gram_matrix(states) if states.shape[1] >= FEWEST_POSITIONS else None
+
+
+def _likeness(clean: States, other: States) -> Likeness:
+    return Likeness(_grams(other), cosine(clean, other))
+
+
+def geometry_rows(pair: Pair, measures: GeometryMeasures) -> tuple[RowBlock, RowBlock]:
+    """Returns a pair's rows of the tables `geometry` and `propagation`, from its measures on the host."""
+    clean_grams, perturbed, unrelated = measures
+    n_layers = len(perturbed.cosines)
+    reason = ""
+    if clean_grams is None or perturbed.grams is None or unrelated.grams is None:
+        cka = cka_floor = torch.full((n_layers,), math.nan)
+        reason = f"CKA needs {FEWEST_POSITIONS} compared positions"
+    else:
+        debiased = pair.protocol == "aligned"
+        clean_centred = centred_gram(clean_grams, debiased)
+        cka = gram_alignment(clean_centred, centred_gram(perturbed.grams, debiased))
+        cka_floor = gram_alignment(clean_centred, centred_gram(unrelated.grams, debiased))
+        if cka.isnan().any():
             reason = "a layer does not vary over the positions"
-        geometry = broadcast(
-            sample=pair.sample,
-            layer=np.arange(len(states)),
-            cka=cka,
-            cka_floor=clean_side.cka_floor,
-            cosine=cosines.mean(-1),
-            cosine_floor=clean_side.cosine_floor.mean(-1),
-            reason=reason,
-        )
-        return geometry, _change_by_distance(pair, cosines, clean_side.cosine_floor)
+    geometry = broadcast(
+        sample=pair.sample,
+        layer=np.arange(n_layers),
+        cka=cka,
+        cka_floor=cka_floor,
+        cosine=perturbed.cosines.mean(-1),
+        cosine_floor=unrelated.cosines.mean(-1),
+        reason=reason,
+    )
+    return geometry, _change_by_distance(pair, perturbed.cosines, unrelated.cosines)
 
 
 def _change_by_distance(pair: Pair, cosines: Float[Tensor, "layer pos"], floor: Float[Tensor, "layer pos"]) -> RowBlock:

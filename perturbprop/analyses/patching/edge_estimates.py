@@ -9,18 +9,22 @@ from jaxtyping import Float
 from torch import Tensor
 
 from perturbprop.analyses.patching.edge_patches import as_mask, sender_changes
-from perturbprop.analyses.patching.estimates import backward_passes
+from perturbprop.analyses.patching.estimates import HELD_PASSES_SHARE, backward_passes
 from perturbprop.analyses.patching.exact import CellValues, Target
 from perturbprop.analyses.patching.residual_stream import RECEIVED_AT, Activations, ResidualStream
 from perturbprop.analyses.patching.sweep import Procedure
 from perturbprop.analyses.patching.trial import PositionPairs, Trial
 from perturbprop.engine.base import BackwardPass
+from perturbprop.engine.transfers import as_index
 from perturbprop.graph.sites import Node, hook_name
 
 type _ByStep = Float[Tensor, "receiver step metric pos d_model"]
 type _InputGradients = Float[Tensor, "receiver metric pos d_model"]
 
 _THROUGH_WEIGHTS = "step metric pos head d_head, head d_head d_model -> head step metric pos d_model"
+
+# Taking gradients through a norm makes about this many tensors of their size.
+_TENSORS_PER_NORM = 8
 
 
 class EdgeEstimates:
@@ -50,6 +54,7 @@ class EdgeEstimates:
                 if not len(positions):
                     continue
                 by_edge = self._changes(trial, passes, positions).cpu().numpy()
+                by_edge *= len(passes) / (self.steps or 1)
                 if self.entries is None:
                     by_target = by_edge[self.graph.all_edges]
                 else:
@@ -60,11 +65,28 @@ class EdgeEstimates:
     def _changes(
         self, trial: Trial, passes: Sequence[BackwardPass], positions: PositionPairs
     ) -> Float[Tensor, "sender receiver metric"]:
+        """Returns every edge's estimate, averaged over these passes. It is summed over a few positions at a time."""
+        graph = self.graph
+        engine = self.stream.engine
+        n_metrics = len(trial.scored)
+        changes = torch.zeros(len(graph.senders), len(graph.receivers), n_metrics, device=engine.device)
+        of_one_layer = _TENSORS_PER_NORM * 3 * graph.n_heads * len(passes) * n_metrics * engine.d_model
+        at_once = engine.fitting(self.stream.floats_per_position + of_one_layer, HELD_PASSES_SHARE)
+        for start in range(0, len(positions), at_once):
+            self._add_changes(changes, trial, passes, positions[start : start + at_once])
+        return changes
+
+    def _add_changes(
+        self,
+        changes: Float[Tensor, "sender receiver metric"],
+        trial: Trial,
+        passes: Sequence[BackwardPass],
+        positions: PositionPairs,
+    ) -> None:
         graph = self.graph
         n_metrics = len(trial.scored)
-        columns = torch.from_numpy(positions[:, trial.side] - passes[0].start)
+        columns = as_index(positions[:, trial.side] - passes[0].start, changes.device)
         sent = sender_changes(self.stream, trial, positions).flatten(1).float()
-        changes = sent.new_zeros(len(graph.senders), len(graph.receivers), n_metrics)
 
         def gradient_at(hook: str) -> Float[Tensor, "step metric pos *width"]:
             return torch.stack([backward.gradients[hook][:n_metrics, columns] for backward in passes])
@@ -74,7 +96,7 @@ class EdgeEstimates:
             first = graph.receivers[first_receiver]
             n_senders = graph.n_senders_before(first_receiver)
             products = sent[:n_senders] @ gradients.flatten(2).flatten(0, 1).float().T
-            changes[:n_senders, first : first + len(gradients)] = products.view(n_senders, len(gradients), n_metrics)
+            changes[:n_senders, first : first + len(gradients)] += products.view(n_senders, len(gradients), n_metrics)
 
         for layer in range(graph.n_layers):
             residuals = {
@@ -91,7 +113,6 @@ class EdgeEstimates:
                 of_mlp = gradient_at(hook_name(RECEIVED_AT["mlp"], layer))[None]
                 fill(Node("mlp", layer), self._through_norm("mlp", layer, residuals, of_mlp))
         fill(graph.logits, gradient_at(graph.logits.hook).mean(0)[None])
-        return changes
 
     def _through_norm(self, kind: str, layer: int, residuals: Activations, after_norm: _ByStep) -> _InputGradients:
         """Returns the gradient at each receiver's own input, from that after its norm, averaged over the steps."""

@@ -6,17 +6,19 @@ That is added before the receiver's norm. A head's query, say, is then q_proj(no
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from einops import einsum
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from perturbprop.analyses.patching.residual_stream import RECEIVED_AT, Activations, ResidualStream
 from perturbprop.engine.activations import Hook, Hooks, Run, chained, keeping
 from perturbprop.engine.batch import Batch
+from perturbprop.engine.transfers import as_index, upload, upload_together
 from perturbprop.graph.edges import INPUT, EdgeMask
 from perturbprop.graph.sites import Node, hook_name, hook_names, stage_after_attention, stage_at_input
 
@@ -45,42 +47,52 @@ class EdgePatch(NamedTuple):
         by_site = defaultdict(list)
         for row, patch in placed:
             by_site[patch.receiver.component, patch.receiver.layer].append((row, patch))
+        uploaded = upload_together([_indices(same_site, batch) for same_site in by_site.values()], batch.tokens.device)
+
         watched: dict[str, Tensor] = {}
         watched_layers = {layer for kind, layer in by_site if kind in RECEIVED_AT}
-        receiving = {
-            hook_name(RECEIVED_AT.get(kind, "resid_post"), layer): partial(_with_changes, own, batch, watched)
-            for (kind, layer), own in by_site.items()
-        }
+        receiving = {}
+        for ((kind, layer), same_site), indices in zip(by_site.items(), uploaded, strict=True):
+            patches = [patch for _, patch in same_site]
+            name = hook_name(RECEIVED_AT.get(kind, "resid_post"), layer)
+            receiving[name] = partial(_with_changes, patches, indices, watched)
         return chained(keeping(hook_names(["resid_pre", "attn_out"], watched_layers), watched), receiving)
 
 
+class _Indices[Array](NamedTuple):
+    """Each of these has one entry for every position of some patches."""
+
+    rows: Array
+    columns: Array
+    heads: Array
+
+
+def _indices(placed: Sequence[tuple[int, EdgePatch]], batch: Batch) -> _Indices[np.ndarray]:
+    rows, columns = batch.places([(row, patch.positions) for row, patch in placed])
+    heads = np.concatenate([np.full(len(patch.positions), patch.receiver.number or 0) for _, patch in placed])
+    return _Indices(rows, columns, heads)
+
+
 def _with_changes(
-    placed: Sequence[tuple[int, EdgePatch]], batch: Batch, watched: Activations, values: Tensor
+    patches: Sequence[EdgePatch], indices: _Indices[Tensor], watched: Activations, values: Tensor
 ) -> Tensor:
     """Returns a copy of what one site's receivers make of the stream, with their edges' changes in it."""
-    rows, patches = zip(*placed, strict=True)
     stream = patches[0].stream
     kind, layer, _ = patches[0].receiver
-
-    # These have one entry for every position of every patch.
-    counts = [len(patch.positions) for patch in patches]
-    starts = np.repeat([batch.rows[row].start for row in rows], counts)
-    columns = np.concatenate([patch.positions for patch in patches]) - starts
-    index = [torch.from_numpy(np.repeat(rows, counts)), torch.from_numpy(columns)]
+    index = [indices.rows, indices.columns]
     change = torch.cat([patch.change for patch in patches])
 
     if kind in RECEIVED_AT:
         norm = stream.norm(kind, layer)
-        residual = stream.input_of(kind, layer, watched)[tuple(index)]
+        residual = stream.input_of(kind, layer, watched)[*index]
         change = norm(residual + change) - norm(residual)
     if kind in ("q", "k", "v"):
-        heads = torch.from_numpy(np.repeat([patch.receiver.number for patch in patches], counts))
         weights = stream.input_weights(kind, layer)
         in_every_head = einsum(change, weights, "entry d_model, head d_head d_model -> entry head d_head")
-        change = in_every_head[torch.arange(len(heads)), heads]
-        index.append(heads)
+        change = in_every_head[torch.arange(len(change), device=change.device), indices.heads]
+        index.append(indices.heads)
     values = values.clone()
-    values[tuple(index)] += change
+    values[*index] += change
     return values
 
 
@@ -114,6 +126,15 @@ class Rewiring(NamedTuple):
         return _RewiredPass([patch for _, patch in placed], batch).hooks()
 
 
+class _Source(NamedTuple):
+    """Where some rows of a batch find the other run's values."""
+
+    rows: slice
+    columns: slice | Int[Tensor, " chosen"]
+    other: Run
+    other_positions: slice | Int[Tensor, " chosen"]
+
+
 class _RewiredPass:
     """A batch with one `Rewiring` in every row.
 
@@ -123,17 +144,26 @@ class _RewiredPass:
 
     def __init__(self, patches: Sequence[Rewiring], batch: Batch) -> None:
         assert len(patches) == len(batch.rows)
-        self.patches = patches
-        self.batch = batch
         self.stream = patches[0].stream
         self.graph = self.stream.graph
         self.watched: dict[str, Tensor] = {}
 
         engine = self.stream.engine
         n_rows, n_positions = batch.tokens.shape
-        masks = torch.from_numpy(np.stack([patch.edges.T for patch in patches]))
-        self.is_patched: Float[Tensor, "batch receiver sender"] = masks.to(engine.device, engine.dtype)
-        self.changes = self.is_patched.new_empty(n_rows, len(self.graph.senders), n_positions, engine.d_model)
+        masks = np.stack([patch.edges.T for patch in patches])
+        self.is_patched: Bool[Tensor, "batch receiver sender"] = upload(masks, engine.device)
+        shape = (n_rows, len(self.graph.senders), n_positions, engine.d_model)
+        self.changes = torch.empty(shape, dtype=engine.dtype, device=engine.device)
+
+        # The rows of one pair are neighbours, and take the same values from the other run.
+        self.sources: list[_Source] = []
+        first = 0
+        for _, alike in groupby(patches, lambda patch: (patch.other, patch.positions.tobytes())):
+            rows = slice(first, first + len(list(alike)))
+            patch = patches[first]
+            columns = as_index(patch.positions - batch.rows[first].start, engine.device)
+            self.sources.append(_Source(rows, columns, patch.other, as_index(patch.other_positions, engine.device)))
+            first = rows.stop
 
     def hooks(self) -> Hooks:
         layers = range(self.graph.n_layers)
@@ -151,8 +181,8 @@ class _RewiredPass:
     def _in_other_run(self, name: str, own: Tensor) -> Tensor:
         """Returns a copy of an activation, with the other run's values at the patched positions."""
         values = own.clone()
-        for index, (row, patch) in enumerate(zip(self.batch.rows, self.patches, strict=True)):
-            values[index, patch.positions - row.start] = patch.other.activations[name][patch.other_positions]
+        for rows, columns, other, other_positions in self.sources:
+            values[rows, columns] = other.activations[name][other_positions]
         return values
 
     def _send(self, sender: Node, output: Tensor) -> Tensor:
@@ -175,7 +205,7 @@ class _RewiredPass:
         first = self.graph.receivers[receivers[0]]
         n_senders = self.graph.n_senders_before(receivers[0])
         is_patched = self.is_patched[:, first : first + len(receivers), :n_senders]
-        gains = is_patched @ self.changes[:, :n_senders].flatten(2)
+        gains = is_patched.to(self.changes.dtype) @ self.changes[:, :n_senders].flatten(2)
         return gains.unflatten(2, self.changes.shape[2:])
 
     def _receive(self, kind: str, layer: int, values: Tensor) -> Tensor:

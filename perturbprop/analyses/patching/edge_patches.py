@@ -1,9 +1,11 @@
 """Patches targets that are made of edges, exactly. A target is some edges, or one mask of edges."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -13,7 +15,9 @@ from perturbprop.analyses.patching.residual_stream import Activations, ResidualS
 from perturbprop.analyses.patching.sweep import Procedure
 from perturbprop.analyses.patching.trial import PositionPairs, Trial
 from perturbprop.engine.batch import Intervention
-from perturbprop.graph.edges import EdgeMask, Graph
+from perturbprop.engine.memory import FLOAT32_BYTES
+from perturbprop.engine.transfers import as_index
+from perturbprop.graph.edges import INPUT, EdgeMask, Graph
 from perturbprop.graph.sites import Node
 from perturbprop.inputs.pairs.pair import Side
 
@@ -29,36 +33,56 @@ def exact_edge_procedure(
 ) -> Procedure:
     """Returns the procedure that runs the model once for each of these targets."""
     engine = stream.engine
-    batch_positions = None
+    most_rows = None
     floats_per_position = stream.floats_per_position
     if any(_needs_rewiring(stream.graph, target) for target in targets if target):
-        # A rewired pass holds every sender's change itself, and reads them all again at every layer.
-        batch_positions = min(engine.fitting(2 * stream.floats_per_position), engine.batch_positions // 4)
-        floats_per_position = 0
+        most_rows = partial(_most_rewired_rows, stream)
+        floats_per_position = 0  # a rewired pass holds the senders' changes itself
     exact = ExactPatching(
         engine,
         targets,
         generate=generate,
         is_chosen=is_chosen,
         make_patches=_EdgePatchMaker(stream),
-        batch_positions=batch_positions,
+        most_rows=most_rows,
     )
     return Procedure(description, exact, stream.sender_names, len(targets), floats_per_position=floats_per_position)
+
+
+def _most_rewired_rows(stream: ResidualStream, length: int, start: int) -> int:
+    engine = stream.engine
+    n_positions = length - start
+    # A row has its mask of edges in bytes, on the host and on the device, and each head's own copy of the stream.
+    mask_floats = 2 * stream.graph.all_edges.size // FLOAT32_BYTES
+    by_head_floats = 4 * engine.n_heads * engine.d_model
+    floats = mask_floats + n_positions * (stream.floats_per_position + by_head_floats)
+    # Every layer reads all the senders' changes again, so a small batch is the faster.
+    for_speed = max(1, engine.batch_positions // 4 // n_positions)
+    return min(for_speed, engine.fitting(floats + engine.working_floats(length, start)))
 
 
 def sender_changes(stream: ResidualStream, trial: Trial, positions: PositionPairs) -> SenderChanges:
     """Returns each sender's output in the other run, less its output in the run that is patched."""
 
     def activations(side: Side) -> Activations:
-        return {name: trial.runs[side].activations[name][positions[:, side]] for name in stream.sender_names}
+        index = as_index(positions[:, side], stream.engine.device)
+        return {name: trial.runs[side].activations[name][index] for name in stream.sender_names}
 
     other = activations(trial.side.other)
     own = activations(trial.side)
+    parts: Iterator[Tensor]
     if stream.rescales_attention:
-        changes = stream.sender_outputs(other) - stream.sender_outputs(own)
+        parts = map(torch.sub, stream.sender_outputs(other), stream.sender_outputs(own), strict=True)
     else:  # the outputs are linear in the activations, so one product will do
-        changes = stream.sender_outputs({name: other[name] - own[name] for name in own})
-    return changes.transpose(0, 1).contiguous()
+        parts = stream.sender_outputs({name: other[name] - own[name] for name in own})
+
+    # The parts are written into their places as they come, since they are too large to hold twice.
+    changes = own[INPUT.hook].new_empty(len(stream.graph.senders), len(positions), stream.engine.d_model)
+    first = 0
+    for part in parts:
+        changes[first : first + part.shape[1]] = part.transpose(0, 1)
+        first += part.shape[1]
+    return changes
 
 
 def as_mask(graph: Graph, target: Target) -> EdgeMask:

@@ -1,6 +1,6 @@
 """Attribution patching: estimates every patch at once, as (other value - own value) · gradient."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,9 +16,13 @@ from perturbprop.engine.architecture import node_counts
 from perturbprop.engine.base import BackwardPass, Engine
 from perturbprop.engine.batch import Row
 from perturbprop.engine.patches import Patch, by_position
+from perturbprop.engine.transfers import as_index, constant, download, select
 from perturbprop.graph.edges import INPUT
 from perturbprop.graph.sites import Site
 from perturbprop.inputs.pairs.pair import Side
+
+# The finished passes of a trial may take this share of the memory budget, and so may the work that is done on them.
+HELD_PASSES_SHARE = 0.2
 
 
 def backward_passes(
@@ -27,7 +31,8 @@ def backward_passes(
     """Yields the gradients, in the run that is patched, of each trial that has something to patch.
 
     With `steps` there are so many passes, whose gradients are to be averaged (Hanna et al. 2024). Their input
-    embeddings lie 0, 1, ..., steps - 1 parts in `steps` of the way from the other side's to the run's own.
+    embeddings lie 0, 1, ..., steps - 1 parts in `steps` of the way from the other side's to the run's own. If memory is
+    short, a trial comes several times, each time with some of its passes.
     """
     rows = []
     scorings = []
@@ -41,12 +46,15 @@ def backward_passes(
             scorings += [trial.scoring(trial.side, base)] * len(own_rows)
             trial_of_row += [trial] * len(own_rows)
 
-    finished: dict[Trial, list[BackwardPass]] = defaultdict(list)
+    n_left = Counter(trial_of_row)
+    held: dict[Trial, list[BackwardPass]] = defaultdict(list)
     for index, backward in engine.backward_passes(rows, scorings, names):
         trial = trial_of_row[index]
-        finished[trial].append(backward)
-        if len(finished[trial]) == (steps or 1):
-            yield trial, finished.pop(trial)
+        held[trial].append(backward)
+        n_left[trial] -= 1
+        pass_floats = sum(values.numel() for values in [*backward.activations.values(), *backward.gradients.values()])
+        if n_left[trial] == 0 or len(held[trial]) >= engine.fitting(pass_floats, HELD_PASSES_SHARE):
+            yield trial, held.pop(trial)
 
 
 def _rows(trial: Trial, base: Run, names: Sequence[str], steps: int | None) -> list[Row]:
@@ -65,7 +73,7 @@ def _interpolation(trial: Trial, share: float) -> Patch:
     """Returns the patch that sets the embeddings this share of the way from the other side's to the run's own."""
 
     def embeddings(side: Side) -> Float[Tensor, "pos d_model"]:
-        return trial.runs[side].activations[INPUT.hook][trial.differing[:, side]]
+        return select(trial.runs[side].activations[INPUT.hook], trial.differing[:, side])
 
     between = embeddings(trial.side.other).lerp(embeddings(trial.side), share)
     return Patch(INPUT, trial.differing[:, trial.side], between, np.arange(len(between)))
@@ -94,18 +102,23 @@ class NodeEstimates:
         self.node_indices = np.array([offsets[node.hook] + (node.number or 0) for target in targets for node in target])
 
     def __call__(self, trials: Sequence[Trial]) -> list[CellValues]:
-        changes = {}
+        changes: dict[Trial, Tensor] = {}
+        baselines = {}
         for trial, passes in backward_passes(self.engine, trials, list(self.sites), self.steps):
-            changes[trial] = self._changes(trial, passes)
+            share_of_steps = len(passes) / (self.steps or 1)
+            changes[trial] = changes.get(trial, 0) + share_of_steps * self._changes(trial, passes)
             if trial.side not in trial.runs:  # this pass was that side's unpatched run
-                trial.baselines[trial.side, trial.scored_columns] = passes[0].scores[: len(trial.scored)].cpu()
+                baselines[trial] = passes[0].scores[: len(trial.scored)]
+        changes, baselines = download((changes, baselines))
+        for trial, scores in baselines.items():
+            trial.baselines[trial.side, trial.scored_columns] = scores
 
         all_values = []
         for trial in trials:
             values = trial.unpatched_values(self.n_targets)
             if trial in changes:
                 by_target = np.zeros((self.n_targets, len(trial.places), len(trial.scored)))
-                np.add.at(by_target, self.target_indices, changes[trial].cpu().numpy()[self.node_indices])
+                np.add.at(by_target, self.target_indices, changes[trial].numpy()[self.node_indices])
                 values[..., trial.scored_columns] += by_target
             all_values.append(values)
         return all_values
@@ -114,24 +127,23 @@ class NodeEstimates:
         by_node = torch.cat([self._changes_at_site(trial, passes, hook) for hook in self.sites], dim=-1)
         patched = trial.patched_positions[:, trial.side]
         membership = np.stack([np.isin(patched, positions[:, trial.side]) for positions in trial.places.values()])
-        return einsum(
-            by_node, torch.from_numpy(membership).to(by_node), "metric pos node, place pos -> node place metric"
-        )
+        is_at_place = constant(membership, by_node.device).float()
+        return einsum(by_node, is_at_place, "metric pos node, place pos -> node place metric")
 
     def _changes_at_site(
         self, trial: Trial, passes: Sequence[BackwardPass], hook: str
     ) -> Float[Tensor, "metric pos node"]:
         site = self.sites[hook]
         positions = trial.patched_positions[:, trial.side]
-        columns = torch.from_numpy(positions - passes[0].start)
+        columns = as_index(positions - passes[0].start, self.engine.device)
         if self.steps is None:
             own = by_position(site, passes[0].activations[hook])[columns]
             gradient = passes[0].gradients[hook]
         else:
-            own = by_position(site, trial.runs[trial.side].activations[hook])[positions]
+            own = select(by_position(site, trial.runs[trial.side].activations[hook]), positions)
             gradient = torch.stack([backward.gradients[hook] for backward in passes]).mean(0)
         source, source_positions = trial.source(hook, trial.patched_positions)
-        difference = by_position(site, source)[source_positions].float() - own
+        difference = select(by_position(site, source), source_positions).float() - own
         product = by_position(site, gradient)[: len(trial.scored), columns] * difference
         n_metrics, n_positions = product.shape[:2]
         n_nodes = product.shape[2] if site.divided_into else 1

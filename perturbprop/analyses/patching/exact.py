@@ -20,6 +20,7 @@ from perturbprop.engine.low_precision.differences import NAME as LOW_PRECISION_N
 from perturbprop.engine.low_precision.differences import LowPrecision
 from perturbprop.engine.low_precision.sweep import score_near
 from perturbprop.engine.memory import in_batches
+from perturbprop.engine.planning import BatchSizeRule
 from perturbprop.engine.scoring import Scoring
 from perturbprop.graph.sites import Node
 from perturbprop.inputs.pairs.pair import Side
@@ -62,7 +63,7 @@ class ExactPatching:
         generate: The length of a continuation, for a metric that reads one.
         is_chosen: Says which cells are run. The others keep their baseline.
         make_patches: Gives the interventions of a target.
-        batch_positions: The most positions of one batch, if that must be fewer than the engine's.
+        most_rows: Limits the rows of one batch, if they must be fewer than the engine would take.
 
     Attributes:
         precision_used: The lowest precision that any cell has been run in.
@@ -76,14 +77,14 @@ class ExactPatching:
         generate: int = 0,
         is_chosen: CellFilter = every_cell,
         make_patches: MakePatches = node_patches,
-        batch_positions: int | None = None,
+        most_rows: BatchSizeRule | None = None,
     ) -> None:
         self.engine = engine
         self.targets = targets
         self.generate = generate
         self.is_chosen = is_chosen
         self.make_patches = make_patches
-        self.batch_positions = batch_positions
+        self.most_rows = most_rows
         self.low_precision = LowPrecision.of(engine, precision)
         self.low_precision_failures = Counter[Hashable]()
         self.precision_used = engine.precision
@@ -111,7 +112,7 @@ class ExactPatching:
                 ]
 
         waiting_scores = self.engine.score(
-            [cell.row for cell in waiting], [cell.scoring for cell in waiting], self.batch_positions
+            [cell.row for cell in waiting], [cell.scoring for cell in waiting], self.most_rows
         )
         for waiting_cell, own_scores in zip(waiting, waiting_scores, strict=True):
             waiting_cell.values[waiting_cell.columns] = own_scores[: len(waiting_cell.columns)]

@@ -1,6 +1,6 @@
 """`ResidualStream`: how senders write to a model's residual stream and how receivers read it, from its own modules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 import torch
@@ -99,7 +99,8 @@ class ResidualStream:
 
     def _reproduces(self, activations: Activations) -> bool:
         last = self.graph.n_layers - 1
-        if not self._agree(self.sender_outputs(activations).sum(-2), activations[hook_name("resid_post", last)]):
+        total = torch.stack([outputs.sum(-2) for outputs in self.sender_outputs(activations)]).sum(0)
+        if not self._agree(total, activations[hook_name("resid_post", last)]):
             return False
         for layer in {0, last}:
             for kind in self.receiver_kinds:
@@ -161,14 +162,13 @@ class ResidualStream:
         scale = activations[hook_name("attn_out", layer)].norm(dim=-1) / outputs.sum(-2).norm(dim=-1)
         return outputs * scale.nan_to_num(0)[..., None, None]
 
-    def sender_outputs(self, activations: Activations) -> Float[Tensor, "*pos sender d_model"]:
-        """Returns what every sender adds to the stream."""
-        outputs = [activations[INPUT.hook].unsqueeze(-2)]
+    def sender_outputs(self, activations: Activations) -> Iterator[Float[Tensor, "pos sender d_model"]]:
+        """Yields what every sender adds to the stream, in their order and a few at a time."""
+        yield activations[INPUT.hook].unsqueeze(-2)
         for layer in range(self.graph.n_layers):
-            outputs.append(self.head_outputs(layer, activations))
+            yield self.head_outputs(layer, activations)
             if self.graph.has_mlps:
-                outputs.append(activations[hook_name("mlp_out", layer)].unsqueeze(-2))
-        return torch.cat(outputs, -2)
+                yield activations[hook_name("mlp_out", layer)].unsqueeze(-2)
 
     @property
     def floats_per_position(self) -> int:

@@ -21,6 +21,7 @@ from perturbprop.analyses.patching.options import PatchOptions
 from perturbprop.analyses.patching.trial import Place, Trial, ends_are_aligned, run_unpatched
 from perturbprop.analyses.row_blocks import RowBlock, RowBlocks, broadcast
 from perturbprop.engine.base import Engine
+from perturbprop.engine.memory import KEPT_SHARE
 from perturbprop.engine.model import Model
 from perturbprop.errors import InputError, check_choice
 from perturbprop.inputs.pairs.pair import Pair, Side
@@ -34,7 +35,6 @@ from perturbprop.progress import progress_bar
 _FLOAT32_NOISE = 1e-3
 NO_COMPONENT = "this layer has no such component"
 MOST_ROWS = 5_000_000  # making and summarizing a table of this size takes about 5 GB
-_BUDGET_SHARES = 3  # the kept runs may take one such share of the memory budget, and the patched runs take the rest
 
 
 def check_row_count(count: int, subject: str = "This sweep") -> None:
@@ -222,7 +222,9 @@ class Sweep:
                 patched_positions += procedure.runs_per_place * len(trial.places) * after_prefix
             fills_a_batch = unpatched_positions + length >= engine.batch_positions
             fills_every_layer = patched_positions >= engine.n_layers * engine.batch_positions
-            if fills_a_batch or fills_every_layer or engine.fitting(kept_floats) < _BUDGET_SHARES:
+            # There must be room for one more pair like those so far.
+            fills_the_memory = engine.fitting(kept_floats // len(chunk), KEPT_SHARE) <= len(chunk)
+            if fills_a_batch or fills_every_layer or fills_the_memory:
                 yield chunk
                 chunk = []
                 kept_floats = unpatched_positions = patched_positions = 0

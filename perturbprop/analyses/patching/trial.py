@@ -15,6 +15,7 @@ from perturbprop.engine.batch import Row
 from perturbprop.engine.patches import Patch
 from perturbprop.engine.readout import Prediction
 from perturbprop.engine.scoring import Scoring
+from perturbprop.engine.transfers import download
 from perturbprop.errors import InputError
 from perturbprop.graph.sites import Node
 from perturbprop.inputs.pairs.pair import Pair, Side
@@ -221,9 +222,10 @@ def run_unpatched(engine: Engine, trials: Sequence[Trial], kept_names: Sequence[
 
     for trial, run in zip(waiting, engine.run(list(map(_perturbed_row, waiting)), names, argmax), strict=True):
         trial.runs[Side.PERTURBED] = run
-    for trial in trials:
-        if trial.scored:
-            _set_baselines(trial)
+    scored = [trial for trial in trials if trial.scored]
+    for trial, baselines in zip(scored, download(list(map(_baselines, scored))), strict=True):
+        for side, scores in baselines.items():
+            trial.baselines[side, trial.scored_columns] = scores
 
 
 def _perturbed_row(trial: Trial) -> Row:
@@ -231,8 +233,9 @@ def _perturbed_row(trial: Trial) -> Row:
     return Row(tokens, trial.runs[Side.CLEAN], start=min(trial.pair.shared_prefix, len(tokens) - 1))
 
 
-def _set_baselines(trial: Trial) -> None:
+def _baselines(trial: Trial) -> dict[Side, Float[Tensor, " metric"]]:
+    baselines = {}
     for side, run in trial.runs.items():
         scoring = trial.scoring(side, run)
-        prediction = run.prediction.at(scoring.read)
-        trial.baselines[side, trial.scored_columns] = scoring.score(prediction).cpu()
+        baselines[side] = scoring.score(run.prediction.at(scoring.read))
+    return baselines
