@@ -18,6 +18,7 @@ nav:
   - guide.md
   - tasks.md
   - circuits.md
+  - models.md
   - inputs.md
   - studies.md
   - method.md

@@ -4,6 +4,7 @@ import os
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import torch
 from transformer_lens.tools.analysis.attribution_patching import EdgeAttributionConfig, attribution_patch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -24,7 +25,9 @@ def chat_questions(model, n, kind="swap", **options):
 
 
 def gsm8k(model, n):
-    task = pp.load_task(os.environ["GSM8K"], chat=True)[:n]
+    problems = pd.read_json(os.environ["GSM8K"], lines=True)[:n]
+    numbers = problems["answer"].str.rpartition("#### ")[2]
+    task = pp.load_task(problems.assign(answer=numbers), chat=True)
     return pp.perturb(model, task, "typo", edits=4)
 
 
@@ -68,7 +71,8 @@ def their_replies(dtype, prompts, steps):
     tokenizer = AutoTokenizer.from_pretrained(source(OLMO), padding_side="left")
     batch = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(device)
     hf(batch["input_ids"][:1, -1:])  # which reads the weights from their file
-    seconds, tokens = timed(lambda: hf.generate(**batch, max_new_tokens=steps, do_sample=False))
+    # OLMo's config turns the KV cache off, and every step would then run the whole sequence.
+    seconds, tokens = timed(lambda: hf.generate(**batch, max_new_tokens=steps, do_sample=False, use_cache=True))
     written = tokens[:, batch["input_ids"].shape[1] :]
     return seconds, [text.strip() for text in tokenizer.batch_decode(written, skip_special_tokens=True)]
 
@@ -80,7 +84,8 @@ def generation(texts):
         print("  skipped: set GSM8K to the path of its test problems")
         return
     ours, prompts, replies = in_own_process(our_replies, "auto")
-    print(f"  ours took {ours:.0f} s", flush=True)
+    n_tokens = sum(map(len, AutoTokenizer.from_pretrained(source(OLMO))(replies)["input_ids"]))
+    report("tokens written", n_tokens, detail=f"in {ours:.0f} s")
     theirs, expected = in_own_process(their_replies, "float32", prompts, STEPS)
     report_speedup("in float32", ours, theirs, 4)
     report("  replies that are the same", np.equal(replies, expected).sum(), least=len(replies))

@@ -139,6 +139,13 @@ def with_little_memory():
         METER.capacity = whole_capacity
 
 
+def load_onto_device(folder):
+    """Returns a sweep of a model that `load_model` put on the device, and of one on the CPU."""
+    models = [pp.load_model(folder, device=device) for device in (NAME, "cpu")]
+    assert {weight.device.type for weight in models[0].bridge.original_model.parameters()} == {NAME}
+    return [pp.patch(model, passages(model)).frame["patched"] for model in models]
+
+
 def on_both_devices(call, kind, dtype):
     """Returns a call's numbers on the simulated device, and on the CPU."""
     return [numbers_in(TOUR[call](model_on(device, kind, dtype))) for device in (NAME, "cpu")]

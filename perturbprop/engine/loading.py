@@ -2,7 +2,7 @@
 
 import copy
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -33,7 +33,7 @@ from perturbprop.engine.model import (
     as_model,
     check_decoder,
 )
-from perturbprop.engine.sizing import loading_dtype
+from perturbprop.engine.sizing import checkpoint_dtype, loading_dtype
 from perturbprop.errors import InputError, check_choice
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -154,7 +154,10 @@ def _boot(
         target = torch.device(get_device() if device is None else device)
         asked_dtype = None if asked == "auto" else getattr(torch, asked)
         stored = loading_dtype(name, config, asked_dtype, target, trust_remote_code)
-        with _reading_one_weight_at_a_time():
+        # A mapped file can serve as the weights themselves, and is then shared with other processes that load it.
+        stays_mapped = target.type == "cpu" and stored == checkpoint_dtype(config)
+        # With the target as the default device, each weight goes there as it is read.
+        with target, nullcontext() if stays_mapped else _reading_one_weight_at_a_time():
             return TransformerBridge.boot_transformers(
                 full_name, device=device, dtype=stored, revision=revision, trust_remote_code=trust_remote_code
             )

@@ -34,13 +34,20 @@ _OUT_OF_MEMORY_PHRASES = ("out of memory", "allocate memory", "not enough memory
 
 def free_bytes(device: torch.device) -> int:
     """Returns how much more memory this process can have on a device."""
-    if device.type in ("cpu", "mps"):  # Apple's GPUs share the host's memory
-        available = psutil.virtual_memory().available
-        return min([available, *(max(0, limit - _resident_bytes()) for limit in _cgroup_limits())])
+    if _uses_host_memory(device):
+        own = psutil.Process().memory_info()
+        # Linux counts mapped files as available, but ours are the weights and the libraries, which must stay.
+        available = psutil.virtual_memory().available - getattr(own, "shared", 0)
+        return max(0, min([available, *(limit - _resident_bytes() for limit in _cgroup_limits())]))
     backend = torch.get_device_module(device)
     free, _ = backend.mem_get_info(device)
     # The driver counts as used the blocks that PyTorch has freed and keeps for its next tensors.
     return free + backend.memory_reserved(device) - backend.memory_allocated(device)
+
+
+def _uses_host_memory(device: torch.device) -> bool:
+    """Returns whether a device reports no memory of its own. Apple's GPUs share the host's."""
+    return device.type == "mps" or not hasattr(getattr(torch, device.type, None), "mem_get_info")
 
 
 def _cgroup_limits() -> Iterator[int]:
@@ -65,7 +72,7 @@ def default_budget(device: torch.device, float32_weight_bytes: int) -> int:
     float32 weights count, since half-precision ones show that memory is short.
     """
     half_of_free = free_bytes(device) // 2
-    if device.type not in ("cpu", "mps"):
+    if not _uses_host_memory(device):
         return half_of_free
     return min(half_of_free, max(_USUAL_CPU_BUDGET, float32_weight_bytes // 2))
 

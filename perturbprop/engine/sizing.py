@@ -1,5 +1,6 @@
 """Decides, before any weight is fetched, which dtype a model is loaded in and whether it fits at all."""
 
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,9 @@ _MOST_SHARE_FOR_FLOAT32 = 0.5
 # Running a model takes at least about this share of its weights' size more, and for a large one up to this many bytes.
 _LEAST_SPARE_SHARE = 0.25
 _MOST_SPARE_BYTES = GIB
+
+# How many processes on this machine each load a copy of the model, as a study's workers do at the same moment.
+COPIES_ON_HOST = ContextVar("COPIES_ON_HOST", default=1)
 
 
 class _Checkpoint(NamedTuple):
@@ -39,7 +43,8 @@ def loading_dtype(
     if checkpoint is None:
         return asked or torch.float32
     free = free_bytes(device)
-    has_room_to_spare = checkpoint.size(torch.float32) <= _MOST_SHARE_FOR_FLOAT32 * free
+    n_copies = COPIES_ON_HOST.get() if device.type == "cpu" else 1
+    has_room_to_spare = n_copies * checkpoint.size(torch.float32) <= _MOST_SHARE_FOR_FLOAT32 * free
     dtype = asked or (torch.float32 if has_room_to_spare else checkpoint.dtype)
     if checkpoint.needs(dtype) > free:
         raise InputError(
@@ -50,6 +55,12 @@ def loading_dtype(
     return dtype
 
 
+def checkpoint_dtype(config: PretrainedConfig | None) -> torch.dtype:
+    """Returns the dtype that a checkpoint says it was saved in."""
+    dtype = getattr(config, "dtype", None)
+    return dtype if dtype in HALF_DTYPES else torch.float32
+
+
 def _describe(config: PretrainedConfig, trust_remote_code: bool) -> _Checkpoint | None:
     """Returns None where the config does not tell the size, as that of a quantized checkpoint does not."""
     if getattr(config, "quantization_config", None) is not None:
@@ -58,8 +69,7 @@ def _describe(config: PretrainedConfig, trust_remote_code: bool) -> _Checkpoint 
         model = skeleton(AutoModelForCausalLM, config, trust_remote_code=trust_remote_code)
     except ValueError:  # TransformerLens loads some models with another class
         return None
-    dtype = config.dtype if config.dtype in HALF_DTYPES else torch.float32
-    return _Checkpoint(model.num_parameters(), dtype)
+    return _Checkpoint(model.num_parameters(), checkpoint_dtype(config))
 
 
 def _remedy(checkpoint: _Checkpoint, free: int) -> str:

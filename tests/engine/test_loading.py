@@ -40,6 +40,15 @@ def test_float32_is_loaded_where_there_is_room_and_no_weight_is_rounded(tmp_path
     assert (model.dtype, model.weight_hash()) == (loaded, expected)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="workers have a GPU each")
+def test_workers_on_one_machine_share_its_room(tmp_path, free):
+    folder, n_weights = save_in(torch.bfloat16, tmp_path)
+    free(20 * n_weights)
+    with sizing.COPIES_ON_HOST.set(3):
+        assert pp.load_model(folder).dtype == "bfloat16"
+    assert pp.load_model(folder).dtype == "float32"
+
+
 @pytest.mark.parametrize(
     ("saved", "asked", "free_per_weight", "remedy"),
     [

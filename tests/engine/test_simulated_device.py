@@ -61,6 +61,10 @@ def test_tf32_changes_no_result_and_keeps_the_fused_engine(on_device, api):
     assert error < 1e-4 < error_outside
 
 
+def test_a_model_loads_onto_the_device(on_device, model_folder):
+    np.testing.assert_allclose(*on_device(device_tour.load_onto_device, model_folder), atol=1e-4)
+
+
 def test_batches_shrink_when_the_device_is_full(on_device):
     found, expected = on_device(device_tour.with_little_memory)
     np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -10,17 +10,18 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 lazy from transformer_lens.model_bridge import TransformerBridge
+lazy from transformers import PreTrainedModel
 
-from perturbprop.engine.architecture import HALF_DTYPES, hf_config, skeleton
+from perturbprop.engine.architecture import HALF_DTYPES, skeleton
 
 _CONSTANTS: WeakKeyDictionary[nn.Module, list[tuple[str, Tensor]]] = WeakKeyDictionary()
 
 
 def exact_buffers(bridge: TransformerBridge) -> dict[int, Tensor]:
     """Returns, by the `id` of each rounded constant, its float32 values. One that the user has changed is left out."""
-    if hf_config(bridge) is None:
-        return {}
     model = bridge.original_model
+    if not isinstance(model, PreTrainedModel):
+        return {}
     exact = {}
     for module, name in _computed_buffers(model):
         buffer = module._buffers[name]

@@ -89,6 +89,7 @@ def _as_linear(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
         bias = None
     else:
         return None
+    # `Linear` gives its weight no gradient, so it must not take an activation that a hook cast to half precision.
     is_activation = weight.requires_grad and not weight.is_leaf and weight._base is None
     if not _is_half(weight) or weight.ndim != 2 or is_activation:
         return None

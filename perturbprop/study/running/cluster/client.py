@@ -15,6 +15,7 @@ from dask.system import CPU_COUNT
 from distributed import Client, Future, LocalCluster, as_completed, get_worker
 from distributed.comm import get_address_host
 
+from perturbprop.engine.sizing import COPIES_ON_HOST
 from perturbprop.errors import InputError, check_count
 from perturbprop.framework.shards import WorkItem
 from perturbprop.study.running.cluster.packed_job import PackedJob
@@ -129,7 +130,9 @@ class _RemoteCall:
 
     def __call__(self) -> WorkResult:
         worker = get_worker()
-        torch.set_num_threads(self.local_threads or cluster_threads(self.workers_by_host.get(worker.ip, 1)))
+        workers_on_host = self.workers_by_host.get(worker.ip, 1)
+        torch.set_num_threads(self.local_threads or cluster_threads(workers_on_host))
+        COPIES_ON_HOST.set(workers_on_host)
         if self.packed.pickled not in _UNPACKED:
             _UNPACKED.clear()
             _UNPACKED[self.packed.pickled] = self.packed.unpack()
