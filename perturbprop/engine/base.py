@@ -310,7 +310,12 @@ class Engine(ABC):
                 runs[index] = _completed_run(row, row_activations, row_prediction)
             return runs
 
-        return _in_order(self.batched(prepared, work))
+        def batch_size(length: int, start: int) -> int:
+            # A resumed row's activations exist twice while they are joined to its base's.
+            floats = self.working_floats(length, start) + self.kept_floats(length - start, names)
+            return min(self.batch_size(length, start), self.fitting(floats))
+
+        return _in_order(self.batched(prepared, work, batch_size))
 
     def read(self, rows: Sequence[Row]) -> list[Float[Tensor, "read width"]]:
         """Returns each row's output at the positions that it reads, for `readout.predict`. No activation is kept."""

@@ -19,8 +19,10 @@ FLOAT32_BYTES = 4
 KEPT_SHARE = 0.5
 WORKING_SHARE = 1 - KEPT_SHARE
 
-# On the CPU, a larger budget than this makes nothing faster, apart from long generations of a large model.
-_USUAL_CPU_BUDGET = 3 * GIB // 2
+# On the CPU, the default budget is at most the larger of some bytes and a share of the weights' size. More would speed
+# up only long generations. Half-precision weights get less, since they show that memory is short.
+_FLOAT32_CPU_BUDGET = (1.5 * GIB, 0.5)
+_HALF_PRECISION_CPU_BUDGET = (1 * GIB, 0.1)
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # How much freed memory the process may hold on to for reuse.
@@ -65,16 +67,13 @@ def _cgroup_limits() -> Iterator[int]:
                 yield int(limit)
 
 
-def default_budget(device: torch.device, float32_weight_bytes: int) -> int:
-    """Returns how many bytes the activations may take: half of what is free, and on the CPU no more than is useful.
-
-    A larger model needs a larger KV cache for the same batch, so the limit on the CPU grows with the weights. Only
-    float32 weights count, since half-precision ones show that memory is short.
-    """
+def default_budget(device: torch.device, weight_bytes: int, dtype: torch.dtype) -> int:
+    """Returns how many bytes the activations may take: half of what is free, and on the CPU no more than is useful."""
     half_of_free = free_bytes(device) // 2
     if not _uses_host_memory(device):
         return half_of_free
-    return min(half_of_free, max(_USUAL_CPU_BUDGET, float32_weight_bytes // 2))
+    n_bytes, share = _FLOAT32_CPU_BUDGET if dtype == torch.float32 else _HALF_PRECISION_CPU_BUDGET
+    return min(half_of_free, int(max(n_bytes, share * weight_bytes)))
 
 
 class Heap:

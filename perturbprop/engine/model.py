@@ -221,9 +221,8 @@ class Model:
 
     def _budget_bytes(self) -> int:
         if self.memory_gb is None:
-            weights = self.bridge.original_model.parameters()
-            float32_bytes = sum(weight.nbytes for weight in weights if weight.dtype == torch.float32)
-            return default_budget(input_device(self.bridge), float32_bytes)
+            weight_bytes = sum(weight.nbytes for weight in self.bridge.original_model.parameters())
+            return default_budget(input_device(self.bridge), weight_bytes, stored_dtype(self.bridge))
         return int(self.memory_gb * GIB)
 
     def _refuse_if_fused_is_required(self, obstacle: str) -> None:

@@ -30,7 +30,7 @@ def test_grouped_heads_are_repeated_off_the_cpu(monkeypatch):
 def test_the_budget_counts_pytorchs_cached_blocks_as_free(monkeypatch):
     for name, value in (("mem_get_info", (10, 100)), ("memory_reserved", 80), ("memory_allocated", 30)):
         monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
-    assert memory.default_budget(torch.device("cuda"), 0) == 30
+    assert memory.default_budget(torch.device("cuda"), 0, torch.float32) == 30
 
 
 @pytest.fixture

@@ -45,7 +45,8 @@ class EdgeEstimates:
 
     def procedure(self) -> Procedure:
         description = "integrated" if self.steps else "attribution"
-        return Procedure(description, self, self.stream.sender_names, values_per_place=self.n_targets)
+        names = self.stream.sender_names
+        return Procedure(description, self, names, values_per_place=self.n_targets, held_share=HELD_PASSES_SHARE)
 
     def __call__(self, trials: Sequence[Trial]) -> list[CellValues]:
         values = {trial: trial.unpatched_values(self.n_targets) for trial in trials}

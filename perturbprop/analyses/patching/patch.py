@@ -8,7 +8,7 @@ import pandas as pd
 
 from perturbprop.analyses.patching.edge_estimates import EdgeEstimates
 from perturbprop.analyses.patching.edge_patches import exact_edge_procedure
-from perturbprop.analyses.patching.estimates import NodeEstimates
+from perturbprop.analyses.patching.estimates import HELD_PASSES_SHARE, NodeEstimates
 from perturbprop.analyses.patching.exact import CellFilter, ExactPatching, every_cell
 from perturbprop.analyses.patching.options import Ablation, Direction, PatchOptions
 from perturbprop.analyses.patching.residual_stream import ResidualStream
@@ -159,6 +159,7 @@ class _Patcher:
             # Integration goes from one side's embeddings to the other's.
             kept_names=[*self.targets.hooks, INPUT.hook] if steps else self.targets.hooks,
             values_per_place=len(self.targets.patched),
+            held_share=HELD_PASSES_SHARE,
             runs_perturbed_side=self.options.is_denoising and not steps,
         )
 

@@ -57,6 +57,7 @@ class Procedure:
         runs_per_place: About how many runs it makes of a pair, at each place.
         values_per_place: How many values it gives at each place, if that is more.
         floats_per_position: How many more numbers it holds for each position of a pair.
+        held_share: The share of the memory budget that it holds between passes, which the unpatched runs give up.
         runs_perturbed_side: Whether it runs the unpatched perturbed side itself.
     """
 
@@ -66,6 +67,7 @@ class Procedure:
     runs_per_place: int = 0
     values_per_place: int = 0
     floats_per_position: int = 0
+    held_share: float = 0
     runs_perturbed_side: bool = False
 
 
@@ -206,6 +208,7 @@ class Sweep:
         """Yields enough pairs at a time to fill every layer's batches, as far as memory allows."""
         kept_names = [*procedure.kept_names, *engine.resume_names]
         values_per_place = max(procedure.runs_per_place, procedure.values_per_place)
+        kept_share = KEPT_SHARE - procedure.held_share
         chunk: list[list[_Contribution]] = []
         kept_floats = 0
         unpatched_positions = 0
@@ -223,7 +226,7 @@ class Sweep:
             fills_a_batch = unpatched_positions + length >= engine.batch_positions
             fills_every_layer = patched_positions >= engine.n_layers * engine.batch_positions
             # There must be room for one more pair like those so far.
-            fills_the_memory = engine.fitting(kept_floats // len(chunk), KEPT_SHARE) <= len(chunk)
+            fills_the_memory = engine.fitting(kept_floats // len(chunk), kept_share) <= len(chunk)
             if fills_a_batch or fills_every_layer or fills_the_memory:
                 yield chunk
                 chunk = []
