@@ -1,10 +1,12 @@
 """Speed and accuracy on chat models of over a billion weights. Set GSM8K to the path of its test problems."""
 
 import os
+import resource
 from functools import partial
 
 import numpy as np
 import pandas as pd
+import psutil
 import torch
 from transformer_lens.tools.analysis.attribution_patching import EdgeAttributionConfig, attribution_patch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -139,14 +141,14 @@ def race_on_chats(name):
 
     ours, _ = timed(lambda: pp.find_circuit(model, pairs, metric, method="attribution", verify=0, progress=False))
     report("  edge attribution, seconds", ours / len(pairs))
-    # It holds about three copies of the residual stream for every head's query, key, value and output.
-    needed = 3 * 4 * model.n_layers * model.n_heads * length * model.bridge.cfg.d_model * 4
-    print(f"    TransformerLens needs about {needed / 1e9:.0f} GB beside the weights", flush=True)
+    # With this limit, a peer that outgrows the machine gets an error, where the system would have killed a process.
+    most_bytes = psutil.Process().memory_info().data + psutil.virtual_memory().available
+    resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
     clean, perturbed = stacked(model, pairs[:1])
     config = EdgeAttributionConfig(granularity="edge")
     try:
         theirs, _ = timed(lambda: attribution_patch(model.bridge, clean, perturbed, difference, config))
-    except (NotImplementedError, ValueError) as error:
+    except (RuntimeError, ValueError, MemoryError) as error:
         print(f"    TransformerLens cannot run it: {error}")
     else:
         report_speedup("    against TransformerLens's", ours / len(pairs), theirs, 100)

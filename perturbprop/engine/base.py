@@ -29,7 +29,7 @@ from perturbprop.engine.architecture import (
 from perturbprop.engine.arithmetic.buffers import exact_buffers
 from perturbprop.engine.arithmetic.widening import Widening
 from perturbprop.engine.batch import Batch, Row
-from perturbprop.engine.memory import FLOAT32_BYTES, WORKING_SHARE, in_batches
+from perturbprop.engine.memory import FLOAT32_BYTES, WORKING_SHARE, in_batches, process_heap
 from perturbprop.engine.planning import BatchSizeRule, plan_batches
 from perturbprop.engine.readout import Prediction, Readout
 from perturbprop.engine.scoring import Scoring, score_batch
@@ -38,6 +38,9 @@ from perturbprop.errors import InputError
 from perturbprop.graph.sites import hook_names
 
 type Tokens = Int[Tensor, " pos"]
+
+# From this width on, a batch takes so long on the CPU that getting its memory anew each time costs next to nothing.
+_WIDE_MODEL = 2048
 
 
 class NotFinite(InputError):
@@ -198,6 +201,11 @@ class Engine(ABC):
         item_bytes = FLOAT32_BYTES * max(1, floats)
         return max(1, int(share * self.budget) // item_bytes)
 
+    def release_free_memory(self) -> None:
+        """Hands back what earlier batches have freed, if the model is so large that memory matters more than time."""
+        if self.device.type == "cpu" and self.d_model >= _WIDE_MODEL:
+            process_heap().release(at_once=True)
+
     @property
     def batch_positions(self) -> int:
         """How many positions to run at once. On the CPU, more than these only cause cache misses."""
@@ -264,6 +272,7 @@ class Engine(ABC):
                 unresumable.append(index)
 
         def work_on(indices: Sequence[int]) -> Result:
+            self.release_free_memory()
             batch = Batch.of([rows[index] for index in indices], self.device)
             return work(indices, batch)
 

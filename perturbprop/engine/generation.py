@@ -20,7 +20,7 @@ from perturbprop.engine.activations import Run
 from perturbprop.engine.base import Engine, Tokens
 from perturbprop.engine.batch import Batch, Intervention, Row
 from perturbprop.engine.kv_cache import GrowingKVCache
-from perturbprop.engine.memory import in_batches, is_out_of_memory, out_of_memory_on_one_passage, process_heap
+from perturbprop.engine.memory import in_batches, is_out_of_memory, out_of_memory_on_one_passage
 from perturbprop.engine.transfers import upload
 
 # The KV cache may take this share of the memory budget. The rest is for the prompts that are about to join it.
@@ -222,8 +222,9 @@ class _Decoder:
         joining.clear()
         if self.active:
             room = min(_STEPS_OF_ROOM, max(reply.steps_left for reply in self.active))
+            self.engine.release_free_memory()
             self.cache.lay_out(histories, room)
-            process_heap().release()  # the old buffers leave holes that the larger new ones cannot fill
+            self.engine.release_free_memory()  # the old buffers leave holes that the larger new ones cannot fill
 
     def _use_room(self) -> None:
         """Makes steps until the cache is full, or until half the batch has ended while others wait."""

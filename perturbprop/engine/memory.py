@@ -91,12 +91,13 @@ class Heap:
             self.libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
             self.libc.mallopt(_M_TRIM_THRESHOLD, _RETAINED_BYTES)
 
-    def release(self) -> None:
-        """Hands free memory back to the system, if the process has grown by more than it may retain.
+    def release(self, at_once: bool = False) -> None:
+        """Hands free memory back to the system: `at_once`, or if the process has grown by more than it may retain.
 
         On its own, glibc hands back only what lies at the top of the heap.
         """
-        if self.libc is not None and _resident_bytes() > self.lowest_resident + _RETAINED_BYTES:
+        is_due = at_once or _resident_bytes() > self.lowest_resident + _RETAINED_BYTES
+        if self.libc is not None and is_due:
             self.libc.malloc_trim(0)
             self.lowest_resident = _resident_bytes()
         self.lowest_resident = min(self.lowest_resident, _resident_bytes())
