@@ -175,14 +175,14 @@ def other_sweeps(texts):
 
 @benchmark
 def precision(texts):
-    """the default precision's largest error against float32, in kl and clean_nll, over every head (not a timing)"""
+    """the largest error of bfloat16 differences against float32, in kl and clean_nll, over every head (not a timing)"""
     for name, count in ((GPT2, 4), (PYTHIA, 4), (SMOLLM2, 2)):
         errors = []
         for index, (kind, length) in enumerate([("token", 128), ("shuffle", 128), ("typo", 48), ("word", 32)]):
             pairs = pp.perturb(loaded(name), texts[48 + 4 * index :][:count], kind, 0.3, max_tokens=length)
             low, full = (
                 our_sweep(loaded(name), pairs, ["kl", "clean_nll"], precision=one)[1].frame["patched"]
-                for one in ("auto", "float32")
+                for one in ("bfloat16", "float32")
             )
             errors += list((low - full).abs())
         report(name, max(errors), most=5e-4, detail=f"{len(errors)} values, median {np.median(errors):.1g}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -135,12 +136,29 @@ class Batch:
             return None
         return upload(padded, self.tokens.device)
 
+    @property
+    def reads_everything(self) -> bool:
+        return self._read_columns is None
+
     def at_read(self, values: Float[Tensor, "batch pos *width"]) -> Float[Tensor, "batch read *width"]:
         """Returns the values at the positions that each row reads."""
         if self._read_columns is None:
             return values
         rows = torch.arange(len(values), device=values.device)[:, None]
         return values[rows, self._read_columns]
+
+    def spread_from_read(self, values: Float[Tensor, "batch read *width"]) -> Float[Tensor, "batch pos *width"]:
+        """Undoes `at_read`, with zeros at the positions that are not read."""
+        if self._read_columns is None:
+            return values
+        # A row's padding repeats its last column. It goes to a spare one, or gradients would count that column again.
+        width = self.tokens.shape[1]
+        is_padding = F.pad(self._read_columns.diff() == 0, (1, 0))
+        columns = self._read_columns.masked_fill(is_padding, width)
+        rows = torch.arange(len(values), device=values.device)[:, None]
+        spread = values.new_zeros(len(values), width + 1, *values.shape[2:])
+        spread[rows, columns] = values
+        return spread[:, :width]
 
     def places(
         self, positions_by_row: Sequence[tuple[int, Int[np.ndarray, " _chosen"]]]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 lazy from transformer_lens.model_bridge import TransformerBridge
 
@@ -108,8 +109,10 @@ class Probe:
             return found
         for blocks_return_tuples in (False, True):
             resuming = found._replace(resumes=True, blocks_return_tuples=blocks_return_tuples)
-            if work(resuming):
-                return resuming
+            # Most models allow both, so that is tried first.
+            for shortcuts in (resuming._replace(narrows_last_mlp=True), resuming):
+                if work(shortcuts):
+                    return shortcuts
         return found
 
     def _agrees(self, make_engine: Callable[[TransformerBridge, int, int], Engine]) -> bool:
@@ -135,13 +138,17 @@ class Probe:
         theirs = list(whole_logits)
 
         if engine.resume_names:
-            # The runs resume at different positions: once from their tokens, and once from the last block.
+            # The runs resume at different positions: once from their tokens, and once from the last block. They
+            # leave their first position unread.
             for stage in (None, stage_at_input(engine.n_layers - 1)):
-                rows = [Row(run.tokens, run, start, stage) for run, start in zip(runs, (5, 1), strict=True)]
+                rows = [
+                    Row(run.tokens, run, start, stage, read=np.arange(start + 1, len(run.tokens)))
+                    for run, start in zip(runs, (5, 1), strict=True)
+                ]
                 outputs = engine.forward(Batch.of(rows, engine.device), {}).float()
                 for row, output, logits in zip(rows, outputs, whole_logits, strict=True):
-                    ours.append(engine.readout.logits(output[: row.length]))
-                    theirs.append(logits[row.start :])
+                    ours.append(engine.readout.logits(output[: row.n_read]))
+                    theirs.append(logits[row.start + 1 :])
 
         expected = engine.finite(torch.cat(theirs))
         tolerance = _NATIVE_TOLERANCE if engine.is_native else _FLOAT32_TOLERANCE

@@ -8,6 +8,7 @@ from transformers import AutoConfig
 
 import perturbprop as pp
 from perturbprop.engine import patches
+from perturbprop.engine.batch import Batch
 from perturbprop.engine.fused.engine import FusedEngine
 from perturbprop.engine.hooks.engine import HooksEngine
 from perturbprop.engine.kernels import linear, onednn
@@ -284,3 +285,25 @@ def test_loading_errors_name_the_remedy(tmp_path, model_folder):
         pp.load_model(model_folder, device="cuda:99")
     with pytest.raises(pp.InputError, match="scale_attn_weights"):
         pp.load_model(boot(tiny_hf("gpt2", scale_attn_weights=False)))
+
+
+@pytest.mark.parametrize("kind", ["olmo2", "gemma2", "mixtral"])
+def test_the_last_mlp_runs_only_where_it_is_read(texts, monkeypatch, kind):
+    bridge, _ = tiny(kind)
+    pairs = pp.perturb(bridge, texts[:3], "typo", 0.2, max_tokens=14).with_answers(" the old house", " a")
+    narrowed = []
+
+    def spread(self, values, original=Batch.spread_from_read):
+        narrowed.append(values.shape[1] < self.tokens.shape[1])
+        return original(self, values)
+
+    def numbers():
+        results = [pp.patch(bridge, pairs, "logit_diff", method=method) for method in ("exact", "attribution")]
+        return [result.frame["patched"] for result in results]
+
+    numbers()  # the probe
+    monkeypatch.setattr(Batch, "spread_from_read", spread)
+    found = numbers()
+    assert any(narrowed)
+    monkeypatch.setattr(HooksEngine, "_narrowing_hooks", lambda self, batch: {})
+    np.testing.assert_allclose(found, numbers(), atol=1e-4)

@@ -33,11 +33,13 @@ class Shortcuts(NamedTuple):
             know, so that a pass can stop there.
         resumes: Whether the model gives the same outputs from a padded KV cache, and from a later block's input.
         blocks_return_tuples: Whether a skipped block must return a tuple in place of a tensor.
+        narrows_last_mlp: Whether the last MLP can be given only the positions that are read.
     """
 
     stops_at_unembedding: bool = False
     resumes: bool = False
     blocks_return_tuples: bool = False
+    narrows_last_mlp: bool = False
 
 
 class HooksEngine(Engine):
@@ -64,6 +66,8 @@ class HooksEngine(Engine):
         self.needs_whole_sequences = needs_whole_sequences
         self.products = FastProducts(all_modules(bridge))
         self._hook_points = bridge.hook_dict
+        # This is the MLP's own output. `hook_mlp_out` follows a norm in some models.
+        self._last_mlp_output = f"blocks.{self.n_layers - 1}.mlp.hook_out"
 
         if shortcuts.stops_at_unembedding:
             self.logit_scale = bridge.adapter.output_logits_scale()
@@ -117,8 +121,23 @@ class HooksEngine(Engine):
             output = (stand_in, None) if self.shortcuts.blocks_return_tuples else stand_in
             skipped = SkippedBlocks(list(self.bridge.blocks)[:first_layer], output)
             hooks = chained({hook_name("resid_pre", first_layer): lambda _: residual}, hooks)
+        if self.shortcuts.narrows_last_mlp and not any(map(self._is_after_last_attention, hooks)):
+            hooks = chained(hooks, self._narrowing_hooks(batch))
         unembedding = self.bridge.unembed.original_component if self.shortcuts.stops_at_unembedding else None
         return self._with_hooks(forward, batch, hooks, skipped, unembedding)
+
+    def _is_after_last_attention(self, name: str) -> bool:
+        last_block = f"blocks.{self.n_layers - 1}."
+        if name.startswith(last_block):
+            return not name.removeprefix(last_block).startswith(("attn.", "cache.", "hook_resid_pre"))
+        return not name.startswith(("blocks.", "embed."))
+
+    def _narrowing_hooks(self, batch: Batch) -> Hooks:
+        """Returns hooks with which the last MLP runs only where a row reads. No later step mixes positions."""
+        if batch.reads_everything:
+            return {}
+        layer = self.n_layers - 1
+        return {hook_name("mlp_in", layer): batch.at_read, self._last_mlp_output: batch.spread_from_read}
 
     def _call_model(self, batch: Batch, hooks: Hooks) -> Float[Tensor, "batch pos vocab"]:
         if not self.shortcuts.resumes:
@@ -154,7 +173,8 @@ class HooksEngine(Engine):
 
         def apply_hooks(point_names: Sequence[str], activation: Tensor) -> Tensor:
             for name in point_names:
-                if not spans_keys(name) and activation.shape[:2] != batch.tokens.shape:
+                has_positions = not spans_keys(name) and name != self._last_mlp_output
+                if has_positions and activation.shape[:2] != batch.tokens.shape:
                     raise InputError(f"This model's {name} does not hold one value a position: choose another site.")
                 never_called.discard(name)
                 hooked = hooks[name](activation.to(self.device))

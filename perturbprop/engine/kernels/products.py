@@ -24,6 +24,9 @@ _BFLOAT16_PARTS = 3
 
 def product(x: Float[Tensor, "*batch d_in"], weight: Weight, bias: Bias = None) -> Float[Tensor, "*batch d_out"]:
     """Computes `F.linear` in the dtype of `x`, with the fastest kernel that applies. It does not support autograd."""
+    if x.dtype == torch.bfloat16 and x.device.type == "cpu" and not onednn.bfloat16_is_faster():
+        # Bfloat16 instructions also sum in float32, and without them this is several times as fast as emulating them.
+        return product(x.float(), weight, bias).bfloat16()
     if bias is not None:
         bias = bias.to(x.dtype)
     uses_onednn = x.numel() > 0 and onednn.serves_unpacked(weight, x.dtype)
