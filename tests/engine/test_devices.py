@@ -60,7 +60,7 @@ def test_kernels_follow_the_processor_and_no_clock(processor, monkeypatch, capab
     with monkeypatch.context() as stopped:
         stopped.delattr(time, "perf_counter")
         weight = torch.ones(2, 3)
-        plain, transposed = (onednn.serves_unpacked(one, torch.float32) for one in (weight, weight.T))
+        plain, transposed = (onednn.serves(one, torch.float32) for one in (weight, weight.T))
         assert (plain, transposed, onednn.bfloat16_is_faster()) == expected
 
 

@@ -178,6 +178,7 @@ def with_onednn(monkeypatch):
     if DEVICE != "cpu" or not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
     monkeypatch.setattr(onednn, "serves", lambda weight, arithmetic: arithmetic == torch.float32)
+    monkeypatch.setattr(onednn, "packing_pays", lambda: True)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])

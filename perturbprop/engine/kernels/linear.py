@@ -41,7 +41,8 @@ class Linear:
 
     def pack_after(self, rows: int) -> None:
         """Has float32 weights copied into oneDNN's own layout after this many rows of input, which is faster."""
-        if all(weight.dtype == torch.float32 and onednn.serves(weight, torch.float32) for weight in self.weights):
+        is_float32 = all(weight.dtype == torch.float32 for weight in self.weights)
+        if is_float32 and onednn.packing_pays() and onednn.serves(self.weights[0], torch.float32):
             self._rows_until_packing = rows
 
     def _pack(self) -> None:

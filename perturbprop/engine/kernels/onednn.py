@@ -38,25 +38,24 @@ def bfloat16_is_faster() -> bool:
     return _processor_has("avx512_bf16", "amx_bf16")
 
 
+def packing_pays() -> bool:
+    """Returns whether packed float32 weights are faster by more than their packing costs."""
+    return _processor_has("avx512_f")
+
+
 def serves(weight: Weight, arithmetic: torch.dtype) -> bool:
-    """Returns whether oneDNN is the fastest way to multiply inputs of some dtype by this weight, once it is packed."""
-    if weight.device.type != "cpu":
+    """Returns whether oneDNN is the fastest way to multiply inputs of some dtype by this weight."""
+    is_transposed = not weight.is_contiguous()
+    if weight.device.type != "cpu" or (is_transposed and not weight.T.is_contiguous()):
         return False
     if arithmetic == torch.bfloat16:
         return weight.dtype == torch.bfloat16 and bfloat16_is_faster()
-    return arithmetic == torch.float32 and weight.dtype != torch.float64 and _processor_has("avx2")
-
-
-def serves_unpacked(weight: Weight, arithmetic: torch.dtype) -> bool:
-    """Returns whether oneDNN is the fastest way to multiply by this weight as it lies in memory."""
-    if not serves(weight, arithmetic):
+    if arithmetic != torch.float32 or weight.dtype == torch.float64:
         return False
-    if weight.is_contiguous():
-        return True
-    if not weight.T.is_contiguous():
-        return False
-    # With AVX2 alone, PyTorch's own product is up to twice as fast on a transposed float32 weight, such as GPT-2's.
-    return weight.dtype != torch.float32 or _processor_has("avx512_f")
+    if is_transposed and weight.dtype == torch.float32:
+        # With AVX2 alone, PyTorch's own product is up to twice as fast on such a weight, which GPT-2's are.
+        return _processor_has("avx512_f")
+    return _processor_has("avx2")
 
 
 def multiply(x: Float[Tensor, "*batch d_in"], weight: Weight, bias: Bias) -> Float[Tensor, "*batch d_out"]:

@@ -29,7 +29,7 @@ def product(x: Float[Tensor, "*batch d_in"], weight: Weight, bias: Bias = None) 
         return product(x.float(), weight, bias).bfloat16()
     if bias is not None:
         bias = bias.to(x.dtype)
-    uses_onednn = x.numel() > 0 and onednn.serves_unpacked(weight, x.dtype)
+    uses_onednn = x.numel() > 0 and onednn.serves(weight, x.dtype)
     if weight.dtype == x.dtype:
         return onednn.multiply(x, weight, bias) if uses_onednn else F.linear(x, weight, bias)
 
