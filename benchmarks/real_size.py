@@ -142,7 +142,7 @@ def race_on_chats(name):
     ours, _ = timed(lambda: pp.find_circuit(model, pairs, metric, method="attribution", verify=0, progress=False))
     report("  edge attribution, seconds", ours / len(pairs))
     # With this limit, a peer that outgrows the machine gets an error, where the system would have killed a process.
-    most_bytes = psutil.Process().memory_info().data + psutil.virtual_memory().available
+    most_bytes = int(0.9 * psutil.virtual_memory().total)
     resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
     clean, perturbed = stacked(model, pairs[:1])
     config = EdgeAttributionConfig(granularity="edge")
