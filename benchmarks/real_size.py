@@ -1,7 +1,6 @@
 """Speed and accuracy on chat models of over a billion weights. Set GSM8K to the path of its test problems."""
 
 import os
-import resource
 from functools import partial
 
 import numpy as np
@@ -19,6 +18,7 @@ from benchmarks.sweeps import lens_sweep, our_sweep, stacked
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 LARGE_SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 STEPS = 320
+_LEAST_BYTES_FOR_PEERS_EDGES = 64e9
 
 
 def chat_questions(model, n, kind="swap", **options):
@@ -141,14 +141,14 @@ def race_on_chats(name):
 
     ours, _ = timed(lambda: pp.find_circuit(model, pairs, metric, method="attribution", verify=0, progress=False))
     report("  edge attribution, seconds", ours / len(pairs))
-    # With this limit, a peer that outgrows the machine gets an error, where the system would have killed a process.
-    most_bytes = int(0.9 * psutil.virtual_memory().total)
-    resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
+    if name == LARGE_SMOLLM2 and psutil.virtual_memory().available < _LEAST_BYTES_FOR_PEERS_EDGES:
+        print("    TransformerLens is not tried, as it exhausts a machine of 24 GB")
+        return list(MISSED)
     clean, perturbed = stacked(model, pairs[:1])
     config = EdgeAttributionConfig(granularity="edge")
     try:
         theirs, _ = timed(lambda: attribution_patch(model.bridge, clean, perturbed, difference, config))
-    except (RuntimeError, ValueError, MemoryError) as error:
+    except (NotImplementedError, ValueError) as error:
         print(f"    TransformerLens cannot run it: {error}")
     else:
         report_speedup("    against TransformerLens's", ours / len(pairs), theirs, 100)

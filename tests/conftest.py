@@ -50,6 +50,13 @@ def study(model_folder, tmp_path_factory):
 
 
 @pytest.fixture
+def hub_at(tmp_path):
+    """Gives the environment of a process whose Hub is at a local port, with none of this machine's Hub settings."""
+    others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    return lambda port: others | {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path)}
+
+
+@pytest.fixture
 def chromium():
     path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if path is None and not os.environ.get("CI"):

@@ -1,5 +1,4 @@
 import io
-import os
 import socket
 import subprocess
 import sys
@@ -148,12 +147,12 @@ def test_a_bad_head_is_refused_before_the_weights_load(cli, model_folder, monkey
 
 
 @pytest.mark.slow
-def test_a_missing_network(tmp_path):
+def test_a_missing_network(hub_at):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        environment = hub_at(closed.getsockname()[1])
         done = subprocess.run(
-            [sys.executable, "-m", "perturbprop", "heads"], env=os.environ | hub, capture_output=True, text=True
+            [sys.executable, "-m", "perturbprop", "heads"], env=environment, capture_output=True, text=True
         )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert "check the name and the network" in done.stderr

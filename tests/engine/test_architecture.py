@@ -2,7 +2,6 @@
 
 import copy
 import http.server
-import os
 import subprocess
 import sys
 import threading
@@ -161,7 +160,7 @@ def test_a_folder_without_a_tokenizer(tmp_path, kind):
 
 
 @pytest.mark.slow
-def test_a_gated_repository(tmp_path):
+def test_a_gated_repository(hub_at):
     class Gate(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             self.send_response(401)
@@ -172,7 +171,7 @@ def test_a_gated_repository(tmp_path):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Gate) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        environment = hub_at(hub.server_port)
         command = [sys.executable, "-m", "perturbprop", "heads", "--model", "some/model"]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         hub.shutdown()
