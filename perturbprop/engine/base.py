@@ -20,6 +20,7 @@ from perturbprop.engine.architecture import (
     HALF_DTYPES,
     dtype_name,
     input_device,
+    is_quantized,
     layers_with,
     node_counts,
     placements,
@@ -190,7 +191,9 @@ class Engine(ABC):
         Minus infinity passes in a vector that also has finite entries, since a user's hook may mask logits.
         """
         if not values.detach().amax(-1).isfinite().all():
-            remedy = "drop precision='native'" if self.dtype in HALF_DTYPES else "check its weights and hooks"
+            remedy = "check its weights and hooks"
+            if self.is_native:
+                remedy = "load it without quantization" if is_quantized(self.bridge) else "drop precision='native'"
             raise NotFinite(f"The model's activations are not finite in {self.precision}: {remedy}.")
         return values
 
