@@ -14,6 +14,7 @@ import perturbprop as pp
 from benchmarks.harness import MISSED, SMOLLM2, benchmark, report, report_speedup, source, timed
 from benchmarks.limits import in_own_process
 from benchmarks.sweeps import lens_sweep, our_sweep, stacked
+from perturbprop.engine.kernels.onednn import bfloat16_is_faster
 
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 LARGE_SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -91,6 +92,11 @@ def generation(texts):
     theirs, expected = in_own_process(their_replies, "float32", prompts, STEPS)
     report_speedup("in float32", ours, theirs, 4)
     report("  replies that are the same", np.equal(replies, expected).sum(), least=len(replies))
+    if torch.cuda.is_available() or bfloat16_is_faster():
+        theirs, rounded = in_own_process(their_replies, "bfloat16", prompts, STEPS)
+        report_speedup("in bfloat16", ours, theirs, 1)
+        report("  its replies that are the same as in float32", np.equal(rounded, expected).sum())
+        return
     # Without bfloat16 instructions the whole would take half an hour. A few steps after one token bound it from below.
     few_steps, _ = in_own_process(their_replies, "bfloat16", [prompt[-1:] for prompt in prompts], 8)
     report_speedup("in bfloat16, without its prefill", ours, few_steps * STEPS / 8, 1)
