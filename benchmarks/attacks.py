@@ -21,11 +21,11 @@ def hotflip(texts):
 
 @benchmark
 def hotflip_gain(texts):
-    """the same under paper, on 16 passages: what fast keeps of exact's gain (not a timing; resumes in outputs/)"""
+    """the same under paper, on 8 passages: what fast keeps of exact's gain (not a timing; resumes in outputs/)"""
     gains = {}
     # The exact attacks are those of `perturbprop reproduce`, so its folder saves computing them twice.
     for search, folder in (("exact", "outputs/reproduction"), ("fast", "outputs/fast-hotflip")):
-        attack = {"passages": 16, "search": search}
+        attack = {"passages": 8, "search": search}
         study = pp.Study(texts=texts, protocol="paper", generate=0, analyses="hotflip", hotflip=attack)
         rows = study.run(folder, progress=False).behavior.select(model="gpt2", perturbation="hotflip", rate=0.3).frame
         gains[search] = rows["nll_delta"].mean()

@@ -55,6 +55,13 @@ def is_quantized(bridge: TransformerBridge) -> bool:
     return not all(_is_plain_dtype(dtype) for _, dtype in placements(bridge))
 
 
+def blocks_gradients(bridge: TransformerBridge) -> bool:
+    """Returns whether 4-bit layers use the kernel without a backward pass that bitsandbytes has for some CPUs."""
+    if input_device(bridge).type != "cpu":
+        return False
+    return any(vars(module).get("support_avx512bf16_for_cpu") for module in all_modules(bridge))
+
+
 def _is_plain_dtype(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize >= 2
 

@@ -18,6 +18,7 @@ lazy from transformer_lens.model_bridge import TransformerBridge
 from perturbprop.engine.activations import Hooks, Run, chained, keeping, spans_keys
 from perturbprop.engine.architecture import (
     HALF_DTYPES,
+    blocks_gradients,
     dtype_name,
     input_device,
     is_quantized,
@@ -373,6 +374,11 @@ class Engine(ABC):
             scorings: One scoring for each row.
             names: The activations at which to take the scores' gradients.
         """
+        if blocks_gradients(self.bridge):
+            raise InputError(
+                "On this processor, bitsandbytes gives no gradients through 4-bit layers: patch with method='exact', "
+                "or load the model without quantization."
+            )
 
         def batch_size(length: int, start: int) -> int:
             # The backward pass needs what every layer computed, and not only one layer's share.

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import perturbprop as pp
 from perturbprop.engine import memory, sizing
+from perturbprop.engine.architecture import blocks_gradients
 from tests.models import DEVICE, save_tiny, tiny_hf, tokenizer
 
 
@@ -118,6 +119,12 @@ def test_a_quantized_model_is_right_or_refused(tmp_path, texts, bits):
     assert scores.frame["induction"].notna().all() and scores.frame["copying"].isna().all()
     assert set(scores.frame["reason"]) == {"copying needs weights that are not quantized"}
     assert pp.inspect_head(bridge, pairs[0], 1, 1, scores=scores).patterns.size
-    assert pp.hotflip(bridge, texts[:1], max_tokens=8, candidates=2)[0].steps["loss"].notna().all()
     with pytest.raises(pp.InputError, match="quantized: patch nodes"):
         pp.find_circuit(bridge, pairs)
+
+    if not blocks_gradients(bridge):
+        assert pp.hotflip(bridge, texts[:1], max_tokens=8, candidates=2)[0].steps["loss"].notna().all()
+    if DEVICE == "cpu":
+        bridge.blocks[0].mlp.out.original_component.support_avx512bf16_for_cpu = True
+        with pp.load_model(bridge).session() as engine, pytest.raises(pp.InputError, match="no gradients"):
+            next(engine.backward_passes([], [], []))
