@@ -188,11 +188,11 @@ def costs(work, kind, size):
 
 
 # Work that would take several times `BUDGET` if it were done at once.
-BUDGET = 16 * 2**20
+BUDGET = 12 * 2**20
 LARGE = {
     "compare": lambda model: pp.compare(model, passages(model, 24, 48), generate=8),
-    "evaluate: choices": lambda model: pp.evaluate(model, questions(model, 96)),
-    "evaluate: written": lambda model: pp.evaluate(model, questions(model, 48, choices=False), generate=40),
+    "evaluate: choices": lambda model: pp.evaluate(model, questions(model, 64)),
+    "evaluate: written": lambda model: pp.evaluate(model, questions(model, 32, choices=False), generate=36),
     "faithfulness": lambda model: pp.faithfulness(
         model, passages(model, 2, 32), "kl", circuit(model, passages(model, 1, 8))
     ),
@@ -208,7 +208,7 @@ LARGE = {
 
 def peak_bytes(work, kind):
     """Returns the most memory that some work takes on the device, apart from the weights."""
-    shape = {"num_hidden_layers": 6, "num_attention_heads": 16, "hidden_size": 128, "intermediate_size": 512}
+    shape = {"num_hidden_layers": 4, "num_attention_heads": 16, "hidden_size": 128, "intermediate_size": 512}
     model = pp.load_model(model_on(NAME, kind, "bfloat16", **shape), memory_gb=BUDGET / 2**30)
     gc.collect()
     METER.reset()

@@ -59,7 +59,7 @@ def test_kernels_follow_the_processor_and_no_clock(processor, monkeypatch, capab
     processor(*capabilities)
     with monkeypatch.context() as stopped:
         stopped.delattr(time, "perf_counter")
-        weight = torch.ones(2, 3)
+        weight = torch.ones(256, 512)
         plain, transposed = (onednn.serves(one, torch.float32) for one in (weight, weight.T))
         assert (plain, transposed, onednn.bfloat16_is_faster()) == expected
 

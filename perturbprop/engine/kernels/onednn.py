@@ -18,6 +18,8 @@ UINT8_ZERO = 128
 _KERNEL_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 # oneDNN chooses the layout of a packed weight for inputs of about this many rows.
 _EXPECTED_ROWS = 256
+# oneDNN compiles a kernel for each shape, which a float32 weight with fewer entries than this does not repay.
+_FEWEST_FLOAT32_ENTRIES = 2**15
 
 
 @cache
@@ -52,6 +54,8 @@ def serves(weight: Weight, arithmetic: torch.dtype) -> bool:
         return weight.dtype == torch.bfloat16 and bfloat16_is_faster()
     if arithmetic != torch.float32 or weight.dtype == torch.float64:
         return False
+    if weight.dtype == torch.float32 and weight.numel() < _FEWEST_FLOAT32_ENTRIES:
+        return False
     if is_transposed and weight.dtype == torch.float32:
         # With AVX2 alone, PyTorch's own product is up to twice as fast on such a weight, which GPT-2's are.
         return _processor_has("avx512_f")
@@ -77,9 +81,9 @@ def limit_kernel_caches() -> None:
     reads its limit from the environment at the first product. The variables are set for that one product alone, so
     that child processes do not inherit them.
     """
-    ones = torch.ones(16, 16, dtype=torch.float32, device="cpu")
-    if not serves(ones, torch.float32):
+    if not _processor_has("avx2"):
         return
+    ones = torch.ones(16, 16, dtype=torch.float32, device="cpu")
     unset = [name for name in _KERNEL_CACHE_VARIABLES if name not in os.environ]
     try:
         os.environ.update(dict.fromkeys(unset, "128"))
